@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+# Set before torch loads, so that the processes that tests start inherit it.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real data sets."""
+    folder = os.environ.get("UNIFORM_PRIOR_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs real data: set UNIFORM_PRIOR_DATA to its folder")
+    return Path(folder).resolve()
