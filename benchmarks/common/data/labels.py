@@ -1,0 +1,31 @@
+"""Says which data were read, so that a subset or another edition is never reported as the papers' set."""
+
+from .catalog import Known
+from .files import Files
+from .samples import Sample
+
+_CUB_2010_IMAGES = 6033
+
+
+def describe(known: Known, files: Files, samples: list[Sample]) -> tuple[str, bool]:
+    """The label, and whether the samples are the whole of the published set."""
+    title, images = known.title, known.images
+    if title == "CUB-200-2011":
+        title, images = _cub_edition(known, files, len(samples))
+    classes = len({sample.class_name for sample in samples})
+    counts = [(len(samples), images, "images"), (classes, known.classes, "classes")]
+    if any(held > published for held, published, _ in counts):
+        return f"{title} (variant: {len(samples):,} images, {classes:,} classes)", False
+    short = [f"{held:,} of {published:,} {what}" for held, published, what in counts if held < published]
+    if short:
+        return f"{title} (subset: {', '.join(short)})", False
+    return title, title == known.title
+
+
+def _cub_edition(known: Known, files: Files, images: int) -> tuple[str, int]:
+    """The editions share their class names, and a folder's name proves nothing, so 2011 needs its count or its list."""
+    if images == known.images or files.named(r"image_class_labels\.txt"):
+        return known.title, known.images
+    if images == _CUB_2010_IMAGES or any("2010" in root.name for root in files.roots):
+        return "CUB-200 (2010)", _CUB_2010_IMAGES
+    return "CUB-200 of unknown edition", known.images
