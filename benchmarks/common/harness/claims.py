@@ -1,0 +1,113 @@
+"""A paper's claims, and the one rule by which all are judged."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from common.harness.definition import Benchmark
+from common.harness.intervals import Estimate, paired_difference
+from common.harness.results import Results, Row
+
+MIN_SEEDS = 3
+REPRODUCED, NOT_REPRODUCED, INCONCLUSIVE, NOT_RUN = VERDICTS = (
+    "reproduced",
+    "not reproduced",
+    "inconclusive",
+    "not run",
+)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """That in the paper's `cell`, `variant` differs from `baseline` as the paper's figures do.
+
+    Attributes:
+        source: Where the paper says so, such as "Table 4".
+        metric: The headline metric unless given.
+        relative_gain: For a claim given as a share of the baseline's figure: 0.3 for "30% more".
+        lower_is_better: The direction of a claim for which the paper gives no figures.
+    """
+
+    source: str
+    cell: str
+    variant: str
+    baseline: str
+    metric: str | None = None
+    relative_gain: float | None = None
+    lower_is_better: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    claim: Claim
+    verdict: str
+    reason: str = ""
+    paper_gain: float | None = None
+    difference: Estimate | None = None
+    cell: str = ""
+    scale: str = ""
+
+
+def findings(benchmark: Benchmark, scales: Sequence[Results]) -> list[Finding]:
+    """Judge each claim on every cell that stands for the paper's, at every scale but `smoke`."""
+    found = []
+    for claim in benchmark.claims:
+        metric = claim.metric or benchmark.headline
+        gain = benchmark.paper_gain(claim.cell, claim.variant, claim.baseline, metric)
+        tested = [
+            finding
+            for results in scales
+            for row in results.rows
+            if results.scale != "smoke" and (row.stands_for, row.variant) == (claim.cell, claim.variant)
+            if (finding := _test(claim, metric, gain, results, row))
+        ]
+        found += tested or [Finding(claim, NOT_RUN, paper_gain=gain, cell=claim.cell)]
+    return found
+
+
+def _test(claim: Claim, metric: str, gain: float | None, results: Results, row: Row) -> Finding | None:
+    baseline = results.row(row.cell, claim.baseline)
+    if baseline is None or not (difference := paired_difference(row.values(metric), baseline.values(metric))):
+        return None
+    if claim.relative_gain is not None:
+        gain = claim.relative_gain * fmean(baseline.values(metric).values())
+    verdict, reason = judge(
+        difference,
+        gain,
+        lower_is_better=claim.lower_is_better,
+        baseline_converged=baseline.converged,
+        variant_converged=row.converged,
+    )
+    return Finding(claim, verdict, reason, gain, difference, row.cell, results.scale)
+
+
+def judge(
+    difference: Estimate,
+    gain: float | None,
+    *,
+    lower_is_better: bool,
+    baseline_converged: bool,
+    variant_converged: bool,
+) -> tuple[str, str]:
+    """Return the verdict on a paired difference, given the paper's, and its reason."""
+    if difference.count < MIN_SEEDS:
+        return INCONCLUSIVE, f"fewer than {MIN_SEEDS} seeds"
+    if not math.isfinite(difference.mean):
+        return INCONCLUSIVE, "a run diverged"
+    if not baseline_converged:
+        return INCONCLUSIVE, "the baseline had not converged"
+    direction = math.copysign(1, gain) if gain else -1 if lower_is_better else 1
+    low, high = sorted(direction * end for end in difference.interval)
+    if high < abs(gain or 0):
+        if not variant_converged:
+            return INCONCLUSIVE, "short of the paper, but the method had not converged"
+        return (
+            NOT_REPRODUCED,
+            "a smaller effect" if low > 0 else "the opposite effect" if high < 0 else "no clear effect",
+        )
+    if low > 0:
+        return REPRODUCED, "" if gain else "in direction; the paper gives no size"
+    return INCONCLUSIVE, "the interval holds both zero and the paper's effect" if gain else "the interval holds zero"

@@ -1,0 +1,93 @@
+"""A benchmark script's command line."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from common.harness.definition import Benchmark, Options
+from common.harness.execution import end_with_parent, other_workers, unfinished, work
+from common.harness.jobs import Job, matches, plan
+from common.harness.options import parse
+from common.harness.results import Results, result_path
+from common.harness.storage import ResultFile
+from common.harness.tables import describe
+
+
+def main(benchmark: Benchmark, argv: Sequence[str] | None = None) -> Results:
+    """Run what the flags ask for, then print the tables and draw the figures."""
+    argv = sys.argv[1:] if argv is None else argv
+    options = parse(benchmark, argv)
+    end_with_parent()
+    try:
+        if options.report:
+            return _report(_stored_results(benchmark, options), options)
+        if options.dry_run:
+            with tempfile.TemporaryDirectory() as folder:
+                options.out = Path(folder)
+                return _run(benchmark, options, argv)
+        return _run(benchmark, options, argv)
+    except (ValueError, OSError) as error:
+        raise SystemExit(f"{benchmark.name}: {error}") from error
+    except KeyboardInterrupt:
+        print("\nInterrupted. The same command continues from the last checkpoints.", file=sys.stderr)
+        raise SystemExit(130) from None
+
+
+def _run(benchmark: Benchmark, options: Options, argv: Sequence[str]) -> Results:
+    if options.rank == 0:
+        reason = "" if options.scale_was_given else ", the default on this device (see --scale)"
+        print(f"{benchmark.title}\nDevice {options.device}, scale {options.scale}{reason}", flush=True)
+    jobs = plan(benchmark, options)
+    if options.list:
+        print(*dict.fromkeys(job.label for job in jobs), sep="\n")
+        return Results(benchmark, options.scale, options.out, [])
+
+    file = ResultFile(result_path(options.out, benchmark.name, options.scale))
+    remaining = len(unfinished(jobs, file))
+    if options.rank == 0:
+        print(f"Runs: {len(jobs)}, of which finished: {len(jobs) - remaining}. Workers: {options.workers}", flush=True)
+    starts_workers = options.rank == 0 and not options.under_torchrun
+    with other_workers(min(options.workers, remaining) - 1 if starts_workers else 0, argv, options):
+        work(jobs, file, options)
+
+    wanted = {job.id for job in jobs}
+    results = Results(benchmark, options.scale, options.out, [r for r in file.read() if r["id"] in wanted])
+    if options.rank == 0 or options.dry_run:
+        if results.records and not options.dry_run:
+            _report(results, options)
+        _require_finished(unfinished(jobs, file))
+        print("Every configuration took a step." if options.dry_run else f"Results: {file.path}")
+    return results
+
+
+def _require_finished(missing: Sequence[Job]) -> None:
+    if missing:
+        labels = "".join(f"\n  {label}" for label in dict.fromkeys(job.label for job in missing))
+        raise SystemExit(f"These failed, with the errors above. The same command tries them again.{labels}")
+
+
+def _stored_results(benchmark: Benchmark, options: Options) -> Results:
+    stored = {results.scale: results for results in Results.load_all(benchmark, options.out)}
+    scale = options.scale if options.scale_was_given or not stored else list(stored)[-1]
+    if scale not in stored:
+        raise ValueError(f"{options.out} holds no results at the {scale} scale. Check --out, or run without --report.")
+    rows = [row for row in stored[scale].rows if matches(f"{row.cell}: {row.variant}", options.only)]
+    if not rows:
+        raise ValueError(f"--only {' '.join(options.only)} matches none of the results in {options.out}.")
+    wanted = {(row.cell, variant) for row in rows for variant in (row.variant, row.baseline)}
+    records = [record for record in stored[scale].records if (record["cell"], record["variant"]) in wanted]
+    return Results(benchmark, scale, options.out, records)
+
+
+def _report(results: Results, options: Options) -> Results:
+    if options.rank == 0:
+        from common.harness.plots import plot  # matplotlib is slow to import, and workers never need it
+
+        print(f"\n{describe(results)}\n", flush=True)
+        print(f"Plot: {plot(results)}")
+        if results.benchmark.figures is not None:
+            results.benchmark.figures(results)
+    return results

@@ -1,0 +1,107 @@
+"""What a script declares: its cells, their variants, and the paper's figures."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from common.harness.claims import Claim
+    from common.harness.results import Results
+    from common.harness.run import Run
+
+SCALES = ("smoke", "cpu", "paper")
+
+Options = argparse.Namespace
+"""The parsed flags: `data`, `scale`, `seeds`, `device`, `out`, `dry_run` and the script's own."""
+
+
+class Identified(Protocol):
+    """A data set, or pretrained weights, as a result names it."""
+
+    @property
+    def label(self) -> str: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """One comparison: variants that share data, settings and seeds.
+
+    Attributes:
+        name: Unique within a scale.
+        data: All that the runs read. They get it back as `run.data`.
+        settings: A dataclass of plain values that holds everything on which a result depends.
+        variants: The settings that each variant replaces, by its name.
+        baselines: What a variant is compared with, where that is not the first variant.
+        stands_for: The paper's cell, where `name` differs because the data or the model does.
+        departures: How the cell differs from the paper's protocol. It is printed with every figure.
+    """
+
+    name: str
+    data: Sequence[Identified]
+    settings: Any
+    variants: Mapping[str, Mapping[str, Any]]
+    baselines: Mapping[str, str] = field(default_factory=dict)
+    stands_for: str | None = None
+    departures: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.variants:
+            raise ValueError(f"Cell {self.name!r} has no variants.")
+        if unknown := {*self.baselines, *self.baselines.values()} - set(self.variants):
+            raise ValueError(f"The baselines of cell {self.name!r} name variants that it lacks: {sorted(unknown)}.")
+
+    def baseline_of(self, variant: str) -> str | None:
+        baseline = self.baselines.get(variant, next(iter(self.variants)))
+        return None if baseline == variant else baseline
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    """One script, which keeps it in a global named `BENCHMARK`.
+
+    Attributes:
+        name: The script's file name without `.py`.
+        title: One line that says what is compared.
+        cells: Gives the cells of `options.scale`. Every process calls it, so it should only open data.
+        run: Trains and scores one variant with one seed, and returns its metrics.
+        metrics: The label of each metric that gets a table. The first is the headline. Others are only recorded.
+        seeds: The default number of seeds at each scale.
+        paper: The paper's figures by (cell, variant): the headline metric, or several by name.
+        claims: What the paper claims, including what no scale here runs.
+        add_arguments: Adds the script's own flags. Whatever they change must show in the cells' settings.
+        figures: Draws the script's own figures once the runs have finished.
+        revision: Raise it when a change to the code changes results, so that old ones are not reused.
+    """
+
+    name: str
+    title: str
+    cells: Callable[[Options], Iterable[Cell]]
+    run: Callable[[Run[Any]], Mapping[str, float]]
+    metrics: Mapping[str, str]
+    seeds: Mapping[str, int] = field(default_factory=lambda: {"smoke": 1, "cpu": 3, "paper": 5})
+    paper: Mapping[tuple[str, str], float | Mapping[str, float]] = field(default_factory=dict)
+    claims: Sequence[Claim] = ()
+    add_arguments: Callable[[argparse.ArgumentParser], object] | None = None
+    figures: Callable[[Results], object] | None = None
+    revision: int = 1
+
+    @property
+    def headline(self) -> str:
+        return next(iter(self.metrics))
+
+    def paper_figure(self, cell: str, variant: str, metric: str) -> float | None:
+        figures = self.paper.get((cell, variant))
+        if isinstance(figures, Mapping):
+            return figures.get(metric)
+        return figures if metric == self.headline else None
+
+    def paper_gain(self, cell: str, variant: str, baseline: str | None, metric: str) -> float | None:
+        figure = self.paper_figure(cell, variant, metric)
+        reference = None if baseline is None else self.paper_figure(cell, baseline, metric)
+        return None if figure is None or reference is None else figure - reference

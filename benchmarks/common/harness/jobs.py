@@ -1,0 +1,89 @@
+"""The runs that a command asks for, and what makes two runs the same."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from common.harness.definition import Benchmark, Cell, Options
+from common.harness.storage import digest
+
+
+@dataclass(frozen=True)
+class Job:
+    benchmark: Benchmark
+    options: Options
+    cell: Cell
+    variant: str
+    seed: int
+    position: tuple[int, int]  # of the cell and the variant in the tables
+
+    @property
+    def label(self) -> str:
+        return f"{self.cell.name}: {self.variant}"
+
+    @property
+    def settings(self) -> Any:
+        return dataclasses.replace(self.cell.settings, **self.cell.variants[self.variant])
+
+    @cached_property
+    def data(self) -> list[dict[str, str]]:
+        return [{"label": data.label, "fingerprint": data.fingerprint} for data in self.cell.data]
+
+    @property
+    def context(self) -> list[Any]:
+        """Devices draw different random numbers, so a CPU run never pairs with, or resumes as, a GPU run."""
+        return [self.benchmark.name, self.benchmark.revision, self.options.scale, self.options.device.type]
+
+    @cached_property
+    def setup(self) -> str:
+        """Shared by the runs that may be compared."""
+        return digest([self.context, self.cell.name, self.data, plain(self.cell.settings)])
+
+    @cached_property
+    def id(self) -> str:
+        return digest([self.setup, self.variant, plain(self.settings), self.seed])
+
+
+def plan(benchmark: Benchmark, options: Options) -> list[Job]:
+    """List the runs seed by seed, so that an interrupted benchmark leaves complete pairs."""
+    cells = list(benchmark.cells(options))
+    names = [cell.name for cell in cells]
+    if len(set(names)) < len(names):
+        raise ValueError(f"Cells need names of their own, but they are {names}.")
+    chosen = [(cell, variant) for cell in cells for variant in _chosen_variants(cell, options.only)]
+    if not chosen:
+        labels = "".join(f"\n  {cell.name}: {variant}" for cell in cells for variant in cell.variants)
+        raise ValueError(f"--only {' '.join(options.only)} matches nothing. The {options.scale} scale has:{labels}")
+    return [
+        Job(benchmark, options, cell, variant, seed, (names.index(cell.name), list(cell.variants).index(variant)))
+        for seed in range(options.seeds)
+        for cell, variant in chosen
+    ]
+
+
+def matches(label: str, texts: Sequence[str]) -> bool:
+    return not texts or any(text.replace("->", "→").casefold() in label.casefold() for text in texts)
+
+
+def _chosen_variants(cell: Cell, texts: Sequence[str]) -> list[str]:
+    matching = [variant for variant in cell.variants if matches(f"{cell.name}: {variant}", texts)]
+    wanted = {*matching, *map(cell.baseline_of, matching)}
+    return [variant for variant in cell.variants if variant in wanted]
+
+
+def plain(settings: Any) -> Any:
+    """Settings as they stand in a result."""
+
+    def as_dict(value: Any) -> dict[str, Any]:
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        hint = "name the file by its fingerprint" if isinstance(value, os.PathLike) else "name it by a string"
+        raise TypeError(f"Settings hold plain values and dataclasses of them, not a {type(value).__name__}: {hint}.")
+
+    return json.loads(json.dumps(settings, default=as_dict))

@@ -1,0 +1,38 @@
+"""The global random state of Python, NumPy and torch, in a form that loads with `weights_only=True`."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+class GlobalRandomState:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def state_dict(self) -> dict[str, Any]:
+        algorithm, keys, *rest = np.random.get_state()
+        state = {
+            "python": random.getstate(),
+            "numpy": (algorithm, np.asarray(keys).tolist(), *rest),
+            "torch": torch.get_rng_state(),
+        }
+        if self._device.type != "cpu":
+            state["device"] = torch.get_device_module(self._device).get_rng_state(self._device)
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).set_rng_state(state["device"], self._device)

@@ -1,0 +1,90 @@
+"""The finished runs of one benchmark at one scale, grouped into the rows of its table."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.harness.definition import SCALES, Benchmark
+from common.harness.intervals import Estimate, paired_difference
+from common.harness.storage import Record, ResultFile
+
+
+def result_path(folder: Path, benchmark: str, scale: str) -> Path:
+    return folder / f"{benchmark}.{scale}.jsonl"
+
+
+def artifact_path(folder: Path, run_id: str, name: str) -> Path:
+    return folder / "artifacts" / run_id / name
+
+
+@dataclass(frozen=True)
+class Row:
+    """One variant of one cell, with a record for each seed."""
+
+    cell: str
+    variant: str
+    baseline: str | None
+    stands_for: str
+    records: Sequence[Record]
+
+    def values(self, metric: str) -> dict[int, float]:
+        """A run that diverged counts as NaN: leaving it out would be picking seeds."""
+        scores = {record["seed"]: record["metrics"][metric] for record in self.records if metric in record["metrics"]}
+        return {seed: math.nan if score is None else score for seed, score in scores.items()}
+
+    def estimate(self, metric: str) -> Estimate:
+        return Estimate.of(list(self.values(metric).values()))
+
+    @property
+    def converged_runs(self) -> int:
+        return sum(record["converged"] for record in self.records)
+
+    @property
+    def converged(self) -> bool:
+        """Most of its runs did: a noisy curve fails the test now and then."""
+        return 2 * self.converged_runs > len(self.records)
+
+
+class Results:
+    """Where a cell or a variant was run with several settings, only the latest count."""
+
+    def __init__(self, benchmark: Benchmark, scale: str, folder: Path, records: Sequence[Record]) -> None:
+        self.benchmark, self.scale, self.folder = benchmark, scale, folder
+        setups = {record["cell"]: record["setup"] for record in records}
+        current = [record for record in records if record["setup"] == setups[record["cell"]]]
+        latest = {(record["cell"], record["variant"]): record for record in current}
+        self.rows: list[Row] = []
+        for (cell, variant), last in sorted(
+            latest.items(), key=lambda item: (item[1]["position"][0], item[0][0], item[1]["position"][1])
+        ):
+            same = [r for r in current if all(r[key] == last[key] for key in ("cell", "variant", "settings"))]
+            same.sort(key=lambda record: record["seed"])
+            self.rows.append(Row(cell, variant, last["baseline"], last["stands_for"], same))
+        self.records = [record for row in self.rows for record in row.records]
+
+    @classmethod
+    def load_all(cls, benchmark: Benchmark, folder: Path) -> list[Results]:
+        """The results in `folder`, smallest scale first."""
+        stored = {scale: ResultFile(result_path(folder, benchmark.name, scale)).read() for scale in SCALES}
+        return [cls(benchmark, scale, folder, records) for scale, records in stored.items() if records]
+
+    def row(self, cell: str, variant: str | None) -> Row | None:
+        return next((row for row in self.rows if (row.cell, row.variant) == (cell, variant)), None)
+
+    def difference(self, row: Row, metric: str) -> Estimate | None:
+        baseline = self.row(row.cell, row.baseline)
+        return None if baseline is None else paired_difference(row.values(metric), baseline.values(metric))
+
+    def paper_difference(self, row: Row, metric: str) -> float | None:
+        return self.benchmark.paper_gain(row.stands_for, row.variant, row.baseline, metric)
+
+    def artifact(self, record: Record, name: str) -> Path:
+        """What that run saved at `run.artifact(name)`. It is absent if only the result file was copied."""
+        return artifact_path(self.folder, record["id"], name)
+
+    def figure(self, name: str = "") -> Path:
+        """Where to save a figure."""
+        return self.folder / ".".join(filter(None, [self.benchmark.name, self.scale, name, "png"]))

@@ -1,0 +1,124 @@
+"""Results as Markdown, which reads as well in a terminal as in the docs."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from common.harness.claims import NOT_RUN, Finding, findings
+from common.harness.definition import Benchmark
+from common.harness.intervals import Estimate
+from common.harness.results import Results
+
+
+def describe(results: Results) -> str:
+    """What a script prints when it ends."""
+    tested = [finding for finding in findings(results.benchmark, [results]) if finding.verdict != NOT_RUN]
+    parts = [*metric_tables(results), cells_table(results)]
+    if tested:
+        parts.append(claims_table(results.benchmark, tested))
+    if results.scale == "smoke":
+        parts.append("The smoke scale only shows that the code runs. Its figures mean nothing.")
+    return "\n\n".join(parts)
+
+
+def metric_tables(results: Results) -> list[str]:
+    tables = []
+    for metric, label in results.benchmark.metrics.items():
+        lines, previous = [], None
+        for row in (row for row in results.rows if row.values(metric)):
+            difference = results.difference(row, metric)
+            lines.append(
+                [
+                    "" if row.cell == previous else row.cell,
+                    row.variant,
+                    _mean(row.estimate(metric)),
+                    _number(results.benchmark.paper_figure(row.stands_for, row.variant, metric), "g"),
+                    (row.baseline or "") if difference else "",
+                    _difference(difference),
+                    _number(results.paper_difference(row, metric), "+.2f"),
+                    f"{row.converged_runs}/{len(row.records)}",
+                ]
+            )
+            previous = row.cell
+        header = [
+            "Cell",
+            "Variant",
+            "Ours ± s.d.",
+            "Paper",
+            "Against",
+            "Difference [95%]",
+            "Paper's",
+            "Converged/seeds",
+        ]
+        if lines:
+            tables.append(f"{label}:\n\n{table(header, lines)}")
+    return tables
+
+
+def cells_table(results: Results) -> str:
+    cells = {record["cell"]: record for record in results.records}
+    lines = [
+        [cell, "; ".join(dict.fromkeys(data["label"] for data in record["data"])), record["departures"]]
+        for cell, record in cells.items()
+    ]
+    return table(["Cell", "Data", "Departures from the paper"], lines)
+
+
+def claims_table(benchmark: Benchmark, found: Iterable[Finding]) -> str:
+    lines = []
+    for finding in found:
+        claim = finding.claim
+        metric = f" ({benchmark.metrics.get(claim.metric, claim.metric)})" if claim.metric else ""
+        lines.append(
+            [
+                claim.source,
+                finding.cell,
+                f"{claim.variant} against {claim.baseline}{metric}",
+                _number(finding.paper_gain, "+.2f"),
+                _difference(finding.difference),
+                finding.scale,
+                finding.verdict + (f": {finding.reason}" if finding.reason else ""),
+            ]
+        )
+    return table(["Source", "Cell", "Claim", "Paper", "Ours [95%]", "Scale", "Verdict"], lines)
+
+
+def table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    """Columns that hold nothing are left out."""
+    columns = [[_as_text(text) for text in column] for column in zip(header, *lines, strict=True) if any(column[1:])]
+    padded = []
+    for title, *texts in columns:
+        width = max(3, *map(len, [title, *texts]))
+        padded.append([text.ljust(width) for text in [title, "-" * width, *texts]])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
+
+
+def _as_text(text: str) -> str:
+    """Names can come from a user's folders, and must not turn into markup."""
+    return re.sub(r"[\\|<*`]|(?<=\])\(|(?<!\w)_", r"\\\g<0>", " ".join(text.split()))
+
+
+def _number(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
+
+
+def _places(estimate: Estimate) -> int:
+    return 3 if estimate.deviation < 0.05 and abs(estimate.mean) < 2 else 2
+
+
+def _mean(estimate: Estimate) -> str:
+    if not math.isfinite(estimate.mean):
+        return "diverged"
+    places = _places(estimate)
+    return f"{estimate.mean:.{places}f}" + (f" ± {estimate.deviation:.{places}f}" if estimate.count > 1 else "")
+
+
+def _difference(estimate: Estimate | None) -> str:
+    if estimate is None:
+        return ""
+    if not math.isfinite(estimate.mean):
+        return "diverged"
+    mean, low, high = (f"{value:+.{_places(estimate)}f}" for value in (estimate.mean, *estimate.interval))
+    return f"{mean} [{low}, {high}]" if estimate.count > 1 else f"{mean} (one seed)"
