@@ -3,6 +3,7 @@ from pathlib import Path
 
 # Set before torch loads, so that the processes that tests start inherit it.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["UNIFORM_PRIOR_OFFLINE"] = "1"
 
 import pytest
 import torch
@@ -15,6 +16,11 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["UNIFORM_PRIOR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,177 @@
+"""Holding a layer's forward passes until the regularizer consumes them."""
+
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from uniform_prior._autograd import BackwardWatch, graph_is_spent, in_backward, in_func_transform
+from uniform_prior.pooling import Pooling
+
+MAX_TRAINING_PASSES = 64
+# Each pending pass keeps its activations alive, and validation without no_grad is never back-propagated.
+MAX_EVAL_PASSES = 8
+
+_NEVER_RAN = (
+    "the layer never ran. Call the model before reg(). If you did: a hook added after the first call of a compiled "
+    "model is ignored, so create the regularizer before that or call torch.compiler.reset(); timm's "
+    "set_grad_checkpointing() and calls of layer.forward() skip hooks, so use uniform_prior.adapters.timm.attach or "
+    "hook a layer that is called; and neither a copy of the model nor a layer that replaced this one feeds it."
+)
+_CONSUMED = "the layer has not run since the last reg(). Call reg() once after each forward pass."
+_BACKPROPAGATED = "the last one has been back-propagated. Add reg() to the loss before backward()."
+_PAUSED = "the layer last ran inside reg.paused(). Run the passes that should count outside it."
+_NO_GRADIENTS = (
+    "the layer last ran without gradients. Under reentrant activation checkpointing, pass use_reentrant=False. "
+    "If that pass was validation or a teacher, call reg() before it or run it inside reg.paused()."
+)
+_TRANSFORMED = (
+    "the layer last ran inside a torch.func transform. Run the pass that should count outside grad and vmap; "
+    "functional_call alone is fine."
+)
+_REMOVED = "the hook has been removed. Create a new regularizer, or pass the features: reg(features)."
+
+_replica_lock = threading.Lock()  # nn.DataParallel runs the hook in one thread a replica
+
+
+class _Pass:
+    def __init__(self, features: Tensor | str | None) -> None:
+        self.features = features
+        self.watch: BackwardWatch | None = None
+
+    def drop(self) -> None:
+        self.features = self.watch = None
+
+    def is_pending(self) -> bool:
+        if isinstance(self.features, Tensor) and self.watch is None and graph_is_spent(self.features):
+            self.drop()
+        return self.features is not None
+
+
+# Newest first, with a spare slot that reveals an overflow. Compiled code recompiles when a list's length or a value
+# that it read changes, so it only ever shifts these tuples of fixed length.
+_NO_TRAINING_PASSES = tuple(_Pass(None) for _ in range(MAX_TRAINING_PASSES + 1))
+_NO_EVAL_PASSES = tuple(_Pass(None) for _ in range(MAX_EVAL_PASSES + 1))
+
+
+def _tensors_with_gradients(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        if value.requires_grad:
+            yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_with_gradients(item)
+
+
+class _Hook:
+    """The part that sits on the layer. A copy is empty and does nothing until a `Capture` claims it."""
+
+    def __init__(self) -> None:
+        self.pooling: Pooling | None = None
+        self.paused = False
+        self.clear(_NEVER_RAN)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+    def clear(self, why_none: str) -> None:
+        self.training_passes, self.eval_passes, self.why_none = _NO_TRAINING_PASSES, _NO_EVAL_PASSES, why_none
+
+    def on_input(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.on_output(layer, (), args[0] if args else next(iter(kwargs.values()), None))
+
+    def on_output(self, layer: nn.Module, args: tuple[Any, ...], output: object) -> None:
+        if self.pooling is None or torch.compiler.is_exporting():
+            return
+        compiling = torch.compiler.is_compiling()
+        if not compiling and in_func_transform():
+            self.why_none = _TRANSFORMED
+            return
+        # Pooled even if it is not kept: checkpointing needs the same operations in its second run as in its first.
+        features = self.pooling.reduce(output) if torch.is_grad_enabled() else None
+        if self.paused:
+            self.why_none = _PAUSED
+        elif compiling:
+            self._push(layer.training, None if features is None else _Pass(features))
+        elif not in_backward():
+            latest = None
+            if features is not None:
+                latest = _Pass(features)
+                # The inputs too, since the loss may bypass the layer and still free the graph before it.
+                inputs = [tensor for tensor in _tensors_with_gradients(args) if not tensor.is_leaf]
+                latest.watch = BackwardWatch([*_tensors_with_gradients(output), *inputs], latest.drop)
+            with _replica_lock:
+                self._push(layer.training, latest)
+
+    def _push(self, training: bool, latest: _Pass | None) -> None:
+        if training:
+            self.eval_passes = _NO_EVAL_PASSES
+        else:
+            self.training_passes = _NO_TRAINING_PASSES
+        self.why_none = _NO_GRADIENTS if latest is None else _BACKPROPAGATED
+        if latest is not None and training:
+            self.training_passes = (latest, *self.training_passes[:-1])
+        elif latest is not None:
+            self.eval_passes = (latest, *self.eval_passes[:-1])
+
+
+class Capture:
+    """The regularizer's side of the hook. Copied together with the model, it claims the copy's hook."""
+
+    def __init__(self, layer: nn.Module, source: str, pooling: Pooling) -> None:
+        self._hook = _Hook()
+        self._hook.pooling = pooling
+        if source == "input":
+            self._handle = layer.register_forward_pre_hook(self._hook.on_input, with_kwargs=True)
+        else:
+            self._handle = layer.register_forward_hook(self._hook.on_output)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._hook, self._handle, self._hook.pooling
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._hook, self._handle, self._hook.pooling = state
+
+    def __del__(self) -> None:
+        self._switch_off()  # not removed: the collector may run while torch iterates over the layer's hooks
+
+    def remove(self) -> None:
+        self._handle.remove()
+        self._switch_off()
+
+    def _switch_off(self) -> None:
+        self._hook.pooling = None
+        self._hook.clear(_REMOVED)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._hook.paused = self._hook.paused, True
+        try:
+            yield
+        finally:
+            self._hook.paused = before
+
+    def pending(self) -> list[Tensor | str]:
+        """The pending passes, oldest first, or an error that says why there are none."""
+        passes = []
+        for slots in (self._hook.training_passes, self._hook.eval_passes):
+            passes += [slot.features for slot in reversed(slots[:-1]) if slot.is_pending()]
+            if slots[-1].is_pending():
+                warnings.warn(
+                    f"The layer ran more than {len(slots) - 1} times without reg() or backward(), and only the last "
+                    f"{len(slots) - 1} passes count. Call reg() more often and add up the results, or run the passes "
+                    "that should not count under torch.no_grad() or reg.paused().",
+                    stacklevel=2,
+                )
+        if not passes:
+            why = _REMOVED if self._hook.pooling is None else self._hook.why_none
+            raise RuntimeError(f"reg() has no pending forward pass: {why}")
+        # The replicas of nn.DataParallel finish in any order.
+        return sorted(passes, key=lambda features: features.get_device() if isinstance(features, Tensor) else -1)  # type: ignore[arg-type]
+
+    def consume(self) -> None:
+        self._hook.clear(_CONSUMED)

@@ -1,0 +1,30 @@
+"""What the regularizer asks of a divergence."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from uniform_prior.prior import PriorSampler
+
+
+class Measurement(NamedTuple):
+    loss: Tensor
+    state: dict[str, Tensor]
+    stats: dict[str, Tensor]
+
+
+class Divergence(ABC):
+    """Settings only. The regularizer keeps the state, so one divergence may serve many regularizers."""
+
+    #: The tensors of the state. They are named up front because a state dict must not gain keys in training.
+    state_names: tuple[str, ...] = ()
+
+    def initial_state(self, width: int, generator: torch.Generator) -> dict[str, Tensor]:
+        """The state before any batch, on the CPU. Raises if the settings do not fit this width."""
+        return {}
+
+    @abstractmethod
+    def measure(self, features: Tensor, prior: PriorSampler, state: dict[str, Tensor], step: int) -> Measurement:
+        """The loss on (batch, width) features, and the next state. Never modifies `state`: graphs may hold it."""

@@ -1,0 +1,82 @@
+"""Telling which axis of a layer's output holds the features."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+_MAP_WIDTHS = ("in_channels", "out_channels", "num_features", "num_channels")
+_TOKEN_WIDTHS = ("in_features", "out_features", "embedding_dim", "hidden_size", "normalized_shape")
+_POOLS_1D = (nn.MaxPool1d, nn.AvgPool1d, nn.AdaptiveMaxPool1d, nn.AdaptiveAvgPool1d)
+
+
+def _declared_widths(layer: nn.Module, attributes: tuple[str, ...]) -> set[int]:
+    widths = set()
+    for module in layer.modules():
+        if next(module.children(), None) is None:  # containers reuse these names for other things
+            for attribute in attributes:
+                value = getattr(module, attribute, None)
+                width = value[-1] if isinstance(value, tuple) and value else value
+                if isinstance(width, int):
+                    widths.add(width)
+    return widths
+
+
+def _made_by_convolution(tensor: Tensor) -> bool:
+    """Looks back through activations, which have no layout of their own."""
+    node = tensor.grad_fn
+    for _ in range(6):
+        if node is None or not node.next_functions:
+            break
+        if "Convolution" in node.name():
+            return True
+        if any(word in node.name() for word in ("Transpose", "Permute", "View", "mm", "LayerNorm", "Cat")):
+            break
+        node = node.next_functions[0][0]
+    return False
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a layer's parts reveal: convolutions put channels first, linear layers and layer norms last."""
+
+    widths: tuple[int, ...] = ()
+    convolutional: bool = False
+    dense: bool = False
+    sequence_first: bool = False
+
+    @classmethod
+    def of(cls, layer: nn.Module | None) -> "Layout":
+        if layer is None:
+            return cls()
+        map_widths, token_widths = _declared_widths(layer, _MAP_WIDTHS), _declared_widths(layer, _TOKEN_WIDTHS)
+        return cls(
+            widths=tuple(sorted(map_widths | token_widths)),
+            convolutional=bool(map_widths) or isinstance(layer, _POOLS_1D),
+            dense=bool(token_widths),
+            sequence_first=any(getattr(module, "batch_first", None) is False for module in layer.modules()),
+        )
+
+    def map_axis(self, maps: Tensor) -> int | None:
+        """The channel axis of four or more dimensions: 1, -1, or None where that cannot be told."""
+        shape = maps.shape
+        first, last = shape[1] in self.widths, shape[-1] in self.widths
+        # Images tend to be square, with sides shorter than the number of channels.
+        looks_last = shape[1] == shape[2] < shape[-1] or shape[-1] > 4 * max(shape[1], shape[2])
+        if first and not (last and self.dense):
+            return 1
+        if last and not first and self.dense and (looks_last or not self.convolutional):
+            return -1
+        if self.convolutional and not self.dense:
+            return None if last and looks_last else 1
+        if shape[-1] == shape[-2] != shape[1]:
+            return 1
+        return None if looks_last or last else 1
+
+    def sequence_axis(self, sequences: Tensor) -> int | None:
+        """The feature axis of three dimensions: 1, -1, or None where that cannot be told."""
+        first, last = sequences.shape[1] in self.widths, sequences.shape[-1] in self.widths
+        if self.convolutional and self.dense:
+            return None if first == last else (1 if first else -1)
+        if self.convolutional:
+            return None if last and not first else 1
+        return 1 if not self.dense and _made_by_convolution(sequences) else -1

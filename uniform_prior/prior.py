@@ -1,0 +1,43 @@
+"""Drawing from a scalar prior through its inverse CDF, without the global random state."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+_REMEDY = "Pass a scalar torch.distributions object such as Uniform(-1.0, 1.0) or Normal(0.0, 1.0)."
+
+
+def check_prior(prior: Distribution) -> None:
+    if isinstance(prior, type) or not callable(getattr(prior, "icdf", None)):
+        raise TypeError(f"prior must be a distribution with an icdf method, but is {prior!r}. {_REMEDY}")
+    shape = (*getattr(prior, "batch_shape", ()), *getattr(prior, "event_shape", ()))
+    if shape:
+        raise ValueError(f"prior is applied to each coordinate and must be scalar, but has shape {shape}. {_REMEDY}")
+    try:
+        quartiles = [prior.icdf(torch.tensor(level)) for level in (0.25, 0.75)]
+    except NotImplementedError:
+        raise TypeError(f"prior {prior!r} does not implement icdf. {_REMEDY}") from None
+    if not all(quartile.isfinite() for quartile in quartiles):
+        raise ValueError(f"The icdf of prior {prior!r} is not finite at its quartiles. {_REMEDY}")
+
+
+def open_interval(levels: Tensor) -> Tensor:
+    """Moves levels off 0 and 1, where an unbounded prior's icdf is infinite."""
+    margin = torch.finfo(levels.dtype).eps / 2
+    return levels.clamp_(margin, 1 - margin)
+
+
+@dataclass(frozen=True)
+class PriorSampler:
+    """The prior as one call on one rank sees it."""
+
+    prior: Distribution
+    seed: int
+
+    @torch.no_grad()
+    def sample_like(self, features: Tensor) -> Tensor:
+        generator = torch.Generator(features.device).manual_seed(self.seed)
+        levels = torch.rand(features.shape, generator=generator, dtype=features.dtype, device=features.device)
+        return self.prior.icdf(open_interval(levels)).to(features)

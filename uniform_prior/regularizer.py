@@ -1,0 +1,208 @@
+"""The regularizer: capture → pool → divergence → loss."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution, Uniform
+
+from uniform_prior._autograd import in_backward, in_func_transform
+from uniform_prior._checks import is_integer, is_number, require
+from uniform_prior._distributed import rank
+from uniform_prior.capture import Capture
+from uniform_prior.divergences.adversarial import Adversarial
+from uniform_prior.divergences.base import Divergence
+from uniform_prior.layout import Layout
+from uniform_prior.pooling import MaskError, Pool, Pooling
+from uniform_prior.prior import PriorSampler, check_prior
+from uniform_prior.state import Shapes, State, derive_seed
+
+Mask = Tensor | Sequence[Tensor] | None
+
+
+class UniformityRegularizer(nn.Module):
+    """Pulls a layer's features towards a prior. Add `reg()` to the loss and change nothing else.
+
+    Args:
+        layer: The module whose features are regularized. Without one, pass the features: `reg(features)`.
+        weight: The factor on the loss. It may be changed at any step.
+        prior: A scalar distribution with `icdf`, applied to each coordinate. The default is `Uniform(-1, 1)`.
+        divergence: How the distance to the prior is measured. The default is `Adversarial()`.
+        source: Whether to take the layer's `"output"` or its first `"input"`.
+        pool: How to get (batch, width): `"auto"`, `"mean"`, `"flatten"`, `"cls"`, `"channels_last"` or a callable.
+        seed: Seeds the discriminator and the prior samples. The default derives from `torch.initial_seed()`.
+    """
+
+    def __init__(
+        self,
+        layer: nn.Module | None = None,
+        *,
+        weight: float = 0.1,
+        prior: Distribution | None = None,
+        divergence: Divergence | None = None,
+        source: Literal["output", "input"] = "output",
+        pool: Pool = "auto",
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        _check_layer(layer)
+        require(source in ("output", "input"), "source", source, '"output" or "input"')
+        require(seed is None or is_integer(seed), "seed", seed, "an integer or None")
+        if divergence is not None and not isinstance(divergence, Divergence):
+            raise TypeError(f"divergence must be an object such as Adversarial(), but is {divergence!r}.")
+        self.weight = weight
+        self._prior = Uniform(-1.0, 1.0) if prior is None else prior
+        check_prior(self._prior)
+        self._divergence = Adversarial() if divergence is None else divergence
+        self._pooling = Pooling(pool, Layout.of(layer))
+        self._state = State(derive_seed(torch.initial_seed() if seed is None else int(seed)))
+        self._shapes = Shapes()
+        self._stats: dict[str, Tensor] = {}
+        self._last_features: Tensor | None = None
+        # Last, so that a bad argument leaves no hook behind.
+        self._capture = None if layer is None else Capture(layer, source, self._pooling)
+
+    @property
+    def weight(self) -> float:
+        return self._weight
+
+    @weight.setter
+    def weight(self, weight: float) -> None:
+        number = weight.item() if isinstance(weight, Tensor) and weight.numel() == 1 else weight
+        require(is_number(number) and number >= 0, "weight", weight, "a finite number of at least 0, such as 0.1")
+        self._weight = float(number)
+
+    @torch.compiler.disable(reason="reg() trains a discriminator: call it outside the function compiled with fullgraph")
+    def forward(self, features: Any = None, *, mask: Mask = None) -> Tensor:
+        """The weighted loss on `features`, or else on the layer's pending passes, which it consumes.
+
+        Args:
+            features: What a layer returned; it is pooled likewise. Pending passes stay as they are.
+            mask: (batch, tokens), 1 for real tokens and 0 for padding; or a list with one such mask a pass.
+        """
+        if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+            like = features if isinstance(features, Tensor) else self._last_features
+            return torch.zeros((), device=None if like is None else like.device)
+        self._check_call_site()
+        pooled = self._pending(mask) if features is None else self._pool([self._pooling.reduce(features)], mask)
+        with torch.autocast(pooled.device.type, enabled=False):
+            return self._loss(pooled)
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Forward passes inside this context are not captured."""
+        return nullcontext() if self._capture is None else self._capture.paused()
+
+    def remove(self) -> None:
+        """Takes the hook off the layer. The state stays, and `reg(features)` still works."""
+        if self._capture is not None:
+            self._capture.remove()
+
+    def stats(self) -> dict[str, float]:
+        """This rank's figures from the last call, for a logger. Empty before the first."""
+        if self._last_features is None:
+            return {}
+        spread = self._last_features.std(0, correction=0).mean()
+        figures = {**self._stats, "feature_mean": self._last_features.mean(), "feature_std": spread}
+        return {name: float(value) for name, value in figures.items()}
+
+    def extra_repr(self) -> str:
+        return f"weight={self.weight}, prior={self._prior!r}, divergence={self._divergence!r}"
+
+    def _check_call_site(self) -> None:
+        if in_backward():
+            place = "a checkpointed function, which runs twice"
+        elif in_func_transform():
+            place = "a torch.func transform, which cannot train the discriminator"
+        elif getattr(self, "_is_replica", False):
+            place = "a replica of nn.DataParallel, which forgets what it learns"
+        else:
+            return
+        raise RuntimeError(f"reg() was called inside {place}. Call it outside, where the loss is added up.")
+
+    def _pending(self, mask: Mask) -> Tensor:
+        if self._capture is None:
+            raise RuntimeError(
+                "This regularizer has no layer, so reg() has no forward pass to read. "
+                "Pass the features, reg(features), or create it with a layer, UniformityRegularizer(model.layer4)."
+            )
+        passes = self._capture.pending()
+        try:
+            pooled = self._pool(passes, mask)
+        except MaskError:
+            raise  # the passes stay, for a call with the right mask
+        except Exception:
+            self._capture.consume()  # or one bad pass would spoil every later call
+            raise
+        self._capture.consume()
+        return pooled
+
+    def _pool(self, passes: list[Tensor | str], mask: Mask) -> Tensor:
+        pooled = [self._pooling.finish(*pair) for pair in zip(passes, _one_mask_each(passes, mask), strict=True)]
+        widths = sorted({features.shape[1] for features in pooled})
+        if len(widths) > 1:
+            raise ValueError(
+                f"The features' width changed between passes: {widths}. Choose a pool= whose width does not follow "
+                "the input's size, or run the other passes inside reg.paused()."
+            )
+        return pooled[0] if len(pooled) == 1 else torch.cat([features.to(pooled[0].device) for features in pooled])
+
+    def _loss(self, features: Tensor) -> Tensor:
+        state = self._state.ready_for(features, self._divergence)
+        if self.weight and not features.requires_grad:
+            warnings.warn(
+                "The regularizer has no effect: its features do not require gradients, because they are detached or "
+                "the layer and all before it are frozen. Unfreeze the layer, or regularize a later one.",
+                stacklevel=2,
+            )
+        for tensor in state.learned.values():
+            features = features.to(torch.promote_types(features.dtype, tensor.dtype))
+        prior = PriorSampler(self._prior, derive_seed(state.seed, rank(), state.steps))
+        divergence, learned, stats = self._divergence.measure(features, prior, state.learned, state.steps)
+        # At weight 0 the model's graph is cut off: even zero gradients would wake an optimizer, and 0 * NaN is NaN.
+        loss = self.weight * divergence if self.weight else divergence.new_zeros((), requires_grad=True).clone()
+        self._set_state(replace(state, steps=state.steps + 1, learned=learned))
+        self._stats = {**self._stats, "loss": loss.detach().clone(), "divergence": divergence.detach(), **stats}
+        self._last_features = features.detach()
+        return loss
+
+    def _set_state(self, state: State) -> None:
+        self._state = state
+        self._shapes.update({name: (tensor.shape, tensor.dtype) for name, tensor in state.learned.items()})
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name, tensor in self._state.to_tensors(self._divergence, self._shapes).items():
+            destination[prefix + name] = tensor
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_reports: Any) -> None:  # type: ignore[override]
+        tensors = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        if prefix and not tensors:
+            return  # a host's checkpoint from before the regularizer was added
+        with torch.inference_mode(False):
+            self._set_state(self._state.from_tensors(tensors, self._divergence))
+        self._stats, self._last_features = {}, None
+
+
+def _check_layer(layer: object) -> None:
+    if layer is not None and not isinstance(layer, nn.Module):
+        raise TypeError(
+            f"layer must be an nn.Module such as model.layer4, but is a {type(layer).__name__}. "
+            "To regularize a tensor, leave the layer out and call reg(features)."
+        )
+    if isinstance(layer, nn.ModuleList | nn.ModuleDict) and type(layer).forward is nn.Module.forward:
+        raise TypeError(f"A {type(layer).__name__} is never called. Pass one of its layers, such as layers[-1].")
+
+
+def _one_mask_each(passes: list[Tensor | str], mask: Mask) -> Sequence[object]:
+    if isinstance(mask, list | tuple):
+        if len(mask) != len(passes):
+            raise MaskError(f"Got a list of {len(mask)} masks for {len(passes)} passes. Give one tensor a pass.")
+        return mask
+    if isinstance(mask, Tensor) and mask.dim() and len(passes) > 1:
+        rows = [len(features) for features in passes if isinstance(features, Tensor) and features.dim()]
+        if len(rows) == len(passes) and len(mask) == sum(rows):  # one batch, split over replicas
+            return mask.split(rows)
+    return [mask] * len(passes)

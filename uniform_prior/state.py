@@ -1,0 +1,133 @@
+"""All that a regularizer has learned, and its stored format."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from uniform_prior._distributed import from_first_rank, world_size
+from uniform_prior.divergences.base import Divergence
+
+FORMAT_VERSION = 1
+_COUNTERS = ("format_version", "seed", "width", "steps")
+
+
+def derive_seed(*parts: object) -> int:
+    """Unrelated streams from related numbers, and none equal to the global stream of the same seed."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big") >> 1
+
+
+def stored_names(divergence: Divergence) -> tuple[str, ...]:
+    return (*_COUNTERS, *divergence.state_names)
+
+
+class Shapes(dict[str, tuple[torch.Size, torch.dtype]]):
+    """The shapes of the learned tensors, shared by a regularizer and its deep copies.
+
+    An EMA copies the model before the first batch fixes the width, and then pairs the two state dicts entry by
+    entry. So a copy that has seen no batch pads its state dict to the shapes of the one that has.
+    """
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Shapes":
+        return self
+
+
+@dataclass(frozen=True)
+class State:
+    """The random state is `seed` and `steps`, from which each call on each rank derives its own stream."""
+
+    seed: int
+    width: int = 0  # until the first batch
+    steps: int = 0
+    learned: dict[str, Tensor] = field(default_factory=dict)
+    shared_by_ranks: bool = False
+
+    def ready_for(self, features: Tensor, divergence: Divergence) -> "State":
+        """Built for the features' width, on their device, at least as precise, and the same on all ranks."""
+        width = features.shape[1]
+        if self.width not in (0, width):
+            raise ValueError(
+                f"The features' width changed from {self.width} to {width}. Use one regularizer for each layer, "
+                "load only states saved for this layer, and choose a pool= whose width does not follow the input's size."
+            )
+        learned = self.learned if self.width else divergence.initial_state(width, _generator(self.seed))
+        learned = {name: _beside(features, tensor) for name, tensor in learned.items()}
+        if self.shared_by_ranks or world_size() == 1:
+            return replace(self, width=width, learned=learned)
+        seed, steps = from_first_rank(torch.tensor([self.seed, self.steps], device=features.device)).tolist()
+        learned = {name: from_first_rank(tensor) for name, tensor in learned.items()}
+        return State(seed, width, steps, learned, shared_by_ranks=True)
+
+    def to_tensors(self, divergence: Divergence, padding: Shapes) -> dict[str, Tensor]:
+        """CPU copies, under the same names before the first batch as after it."""
+        counters = (FORMAT_VERSION, self.seed, self.width, self.steps)
+        tensors = {name: torch.tensor(value, device="cpu") for name, value in zip(_COUNTERS, counters, strict=True)}
+        for name in divergence.state_names:
+            if self.width:
+                tensors[name] = self.learned[name].to("cpu", copy=True)
+            else:
+                shape, dtype = padding.get(name, ((0,), torch.float32))
+                tensors[name] = torch.zeros(shape, dtype=dtype, device="cpu")
+        return tensors
+
+    def from_tensors(self, tensors: Mapping[str, object], divergence: Divergence) -> "State":
+        """The stored state, if it can take this one's place."""
+        version = _counter(tensors, "format_version")
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"The regularizer's state has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade uniform-prior to load it."
+            )
+        if set(tensors) != set(stored_names(divergence)):
+            raise ValueError(
+                f"The regularizer's state holds {sorted(tensors)}, but {divergence!r} needs "
+                f"{sorted(stored_names(divergence))}. Load a whole state that was saved with the same divergence."
+            )
+        seed, width, steps = (_counter(tensors, name) for name in ("seed", "width", "steps"))
+        if not width:
+            return State(seed)
+        if self.width not in (0, width):
+            raise ValueError(
+                f"The state was saved for features of width {width}, but this regularizer has seen width "
+                f"{self.width}. Load it into a new regularizer on the layer that it was saved for."
+            )
+        fresh = divergence.initial_state(width, _generator(seed))
+        learned = {name: _checked_copy(name, tensors[name], like, divergence) for name, like in fresh.items()}
+        return State(seed, width, steps, learned)
+
+
+def _generator(seed: int) -> torch.Generator:
+    return torch.Generator("cpu").manual_seed(seed)
+
+
+def _beside(features: Tensor, tensor: Tensor) -> Tensor:
+    widen = tensor.is_floating_point() and tensor.dim() > 0
+    return tensor.to(features.device, torch.promote_types(tensor.dtype, features.dtype) if widen else tensor.dtype)
+
+
+def _counter(tensors: Mapping[str, object], name: str) -> int:
+    value = tensors.get(name)
+    if not isinstance(value, Tensor) or value.numel() != 1 or value.is_floating_point() or value < 0:
+        raise ValueError(
+            f"The regularizer's state needs a whole number as {name!r}, but has {value!r}. "
+            "Load what reg.state_dict() returned, unchanged."
+        )
+    return int(value)
+
+
+def _checked_copy(name: str, stored: object, like: Tensor, divergence: Divergence) -> Tensor:
+    # Integer tensors describe the settings, and floating-point ones are learned.
+    if not isinstance(stored, Tensor) or stored.shape != like.shape:
+        fault = f"does not have the shape {tuple(like.shape)}"
+    elif not like.is_floating_point() and not torch.equal(stored.to(like), like):
+        fault = f"is {stored.tolist()}, not {like.tolist()}"
+    elif not stored.isfinite().all():
+        fault = "is not finite"
+    else:
+        return stored.detach().to("cpu", torch.promote_types(stored.dtype, like.dtype), copy=True)
+    raise ValueError(
+        f"The state does not fit {divergence!r}: its {name!r} {fault}. "
+        "Create the regularizer with the settings that the state was saved with, and load the state unchanged."
+    )
