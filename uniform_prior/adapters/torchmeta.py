@@ -1,0 +1,95 @@
+"""The regularizer in torchmeta's meta-learners, where section 4.1 of Uniform Priors places it."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uniform_prior.adapters._models import refuse_placement, unwrap
+from uniform_prior.adapters._torchmeta_compat import load
+from uniform_prior.regularizer import UniformityRegularizer
+
+__all__ = ["adapt", "attach_maml", "attach_metric", "load"]
+
+
+def attach_metric(encoder: nn.Module, **options: Any) -> UniformityRegularizer:
+    """Return a regularizer on the metric space of a prototypical or matching network: what `encoder` returns.
+
+    That may be `(images, width)` or `(tasks, images, width)`, or either with maps `(C, H, W)` in place of `width`,
+    which are flattened. Support and query passes both count. `options` are those of `UniformityRegularizer`, but for
+    `source`.
+    """
+    refuse_placement(options)
+    options.setdefault("pool", _one_row_an_image)
+    return UniformityRegularizer(unwrap(encoder), **options)
+
+
+def attach_maml(model: nn.Module, **options: Any) -> UniformityRegularizer:
+    """Return a regularizer on MAML's penultimate layer: the flattened features that enter its last linear layer.
+
+    If the classifier is not the last linear layer that `model` registers, pass the classifier itself. Run the inner
+    loop through `adapt`, or inside `regularizer.paused()`, so that only the adapted model's query passes count.
+    `options` are those of `UniformityRegularizer`, but for `source`.
+    """
+    refuse_placement(options)
+    options.setdefault("pool", _one_row_an_image)
+    linear_layers = [module for module in unwrap(model).modules() if isinstance(module, nn.Linear)]
+    if not linear_layers:
+        raise ValueError(
+            f"{type(model).__name__} has no linear classifier whose input could be regularized. "
+            "Name its penultimate layer instead: UniformityRegularizer(layer, pool='flatten')."
+        )
+    return UniformityRegularizer(linear_layers[-1], source="input", **options)
+
+
+def adapt(
+    model: nn.Module,
+    inputs: Tensor,
+    targets: Tensor,
+    *,
+    regularizer: UniformityRegularizer | None,
+    step_size: float | dict[str, Tensor] = 0.4,
+    steps: int = 1,
+    first_order: bool = False,
+    criterion: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy,
+) -> OrderedDict[str, Tensor]:
+    """MAML's inner loop on one support set, hidden from `regularizer`. Returns `params` for `model(x, params=...)`.
+
+    The outer loss and the regularizer's term both differentiate through these steps, to second order unless
+    `first_order` is set. Under `no_grad` it still adapts, and keeps no graph.
+    """
+    torchmeta = load()
+    if not isinstance(model, torchmeta.modules.MetaModule):
+        raise TypeError(f"adapt needs a torchmeta MetaModule, whose forward takes params=, not {type(model).__name__}.")
+    if steps < 1:
+        raise ValueError(f"steps must be at least 1, not {steps}.")
+    if torch.is_inference_mode_enabled():
+        raise RuntimeError("adapt needs gradients, which inference_mode forbids. Evaluate under torch.no_grad().")
+    training = torch.is_grad_enabled()
+    params = OrderedDict(model.meta_named_parameters())
+    with torch.enable_grad(), nullcontext() if regularizer is None else regularizer.paused():
+        for _ in range(steps):
+            loss = criterion(model(inputs, params=params), targets)
+            params |= torchmeta.utils.gradient_update_parameters(
+                model,
+                loss,
+                params=OrderedDict((name, value) for name, value in params.items() if value.requires_grad),
+                step_size=step_size,
+                first_order=first_order or not training,
+            )
+    return params if training else OrderedDict((name, value.detach()) for name, value in params.items())
+
+
+def _one_row_an_image(features: Tensor) -> Tensor:
+    if not isinstance(features, Tensor) or not 2 <= features.ndim <= 5:
+        found = f"shape {tuple(features.shape)}" if isinstance(features, Tensor) else type(features).__name__
+        raise ValueError(
+            f"Expected features of shape ([tasks,] images, width) or ([tasks,] images, C, H, W), got {found}. "
+            "Say how to read them with pool=."
+        )
+    vectors = features.flatten(-3) if features.ndim >= 4 else features
+    return vectors.flatten(0, -2)
