@@ -18,7 +18,7 @@ from .files import Files
 from .imageset import Data, ImageSet
 from .samples import Sample
 
-FORMAT = 1  # raise it whenever the same files would give other arrays or labels
+FORMAT = 2  # raise it whenever the same files would give other arrays or labels
 
 
 @dataclass(frozen=True)
@@ -123,6 +123,6 @@ def _open(entry: Path) -> Data | None:
             images = np.memmap(entry / f"{split}.uint8", np.uint8, "c", shape=shape)
             labels = torch.tensor(stored["labels"])
             splits[split] = ImageSet(torch.from_numpy(images), labels, tuple(stored["class_names"]))
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, KeyError, TypeError, ValueError):
         return None
     return Data(index["label"], index["complete"], index["fingerprint"], splits)

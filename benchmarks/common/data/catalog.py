@@ -1,12 +1,17 @@
-"""The named sets: how each is found, read and split, and how large the published one is."""
+"""The named sets: how each is found, fetched, read and split, and how large the published one is."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from . import splits
+from .download import Download
 from .files import Files
-from .readers.folders import read_class_folders
-from .readers.npz import read_npz
+from .readers.cifar import read_cifar10, read_cifar100
+from .readers.digits import read_mnist, read_svhn, read_usps
+from .readers.fine_grained import read_cars, read_cub
+from .readers.hdf5 import read_torchmeta
+from .readers.mini_imagenet import read_csv_lists, read_pickled_caches
+from .readers.omniglot import read_omniglot
 from .samples import Sample
 
 Reader = Callable[[Files], list[Sample]]
@@ -15,37 +20,62 @@ Reader = Callable[[Files], list[Sample]]
 @dataclass(frozen=True, kw_only=True)
 class Known:
     title: str
-    patterns: tuple[str, ...]  # see `locate`
-    readers: tuple[Reader, ...]
-    rule: splits.Rule
+    folder: str  # a name under which it is found
+    patterns: tuple[str, ...]  # these two are explained in `locate`
+    marker: str | None = None
+    downloads: tuple[Download, ...] = ()
+    readers: tuple[Reader, ...]  # beside NumPy archives and class folders, in which any set may come
+    rule: splits.Rule = splits.as_stored
     splits: tuple[str, ...] = ("train", "test")
     images: int
     classes: int
     size: int
     channels: int = 3
+    invert: bool = False
 
 
-_ANY = (read_npz, read_class_folders)
-_THREE = ("train", "val", "test")
+def _under(base: str, checksums: dict[str, str]) -> tuple[Download, ...]:
+    return tuple(Download(f"{base}/{name}", md5) for name, md5 in checksums.items())
+
+
+_THREE_SPLITS = ("train", "val", "test")
 
 _OMNIGLOT = Known(
     title="Omniglot",
-    patterns=("omniglot(py)?", "omniglotnpz"),
-    readers=_ANY,
+    folder="omniglot",
+    patterns=("omniglotpy", "omniglot", "images(background|evaluation)", "omniglotnpz"),
+    downloads=_under(
+        "https://raw.githubusercontent.com/brendenlake/omniglot/master/python",
+        {
+            "images_background.zip": "68d2efa1b9178cc56df9314c21c6e718",
+            "images_evaluation.zip": "6b91aef0f799c5bb55b94e3f2daec811",
+        },
+    ),
+    readers=(read_torchmeta, read_omniglot),
     rule=splits.class_shares(1100, 100, 423),
-    splits=_THREE,
+    splits=_THREE_SPLITS,
     images=32_460,
     classes=1623,
     size=105,
     channels=1,
+    invert=True,  # bright ink, so that zero padding is background
 )
 
 CATALOG = {
     "mnist": Known(
         title="MNIST",
-        patterns=("mnist", "mnistnpz"),
-        readers=_ANY,
-        rule=splits.as_stored,
+        folder="mnist",
+        patterns=("mnist", r"(train|t10k)(images|labels)idx\dubyte(gz)?", "mnistnpz", "mnist(png|jpg)"),
+        downloads=_under(
+            "https://ossci-datasets.s3.amazonaws.com/mnist",
+            {
+                "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+                "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+                "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+                "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+            },
+        ),
+        readers=(read_mnist,),
         images=70_000,
         classes=10,
         size=28,
@@ -53,9 +83,13 @@ CATALOG = {
     ),
     "usps": Known(
         title="USPS",
-        patterns=("usps", "uspsnpz"),
-        readers=_ANY,
-        rule=splits.as_stored,
+        folder="usps",
+        patterns=("uspst?(bz2)?", "uspsnpz"),
+        downloads=_under(
+            "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass",
+            {"usps.bz2": "ec16c51db3855ca6c91edd34d0e9b197", "usps.t.bz2": "8ea070ee2aca1ac39742fdd1ef5ed118"},
+        ),
+        readers=(read_usps,),
         images=9298,
         classes=10,
         size=16,
@@ -63,28 +97,43 @@ CATALOG = {
     ),
     "svhn": Known(
         title="SVHN",
-        patterns=("svhn", "svhnnpz"),
-        readers=_ANY,
-        rule=splits.as_stored,
+        folder="svhn",
+        patterns=("svhn", "(train|test)32x32mat", "svhnnpz"),
+        downloads=_under(
+            "http://ufldl.stanford.edu/housenumbers",
+            {
+                "train_32x32.mat": "e26dedcc434d2e4c54c9b2d4a06d8373",
+                "test_32x32.mat": "eb5a983be6a315427106f1b164d9cef3",
+            },
+        ),
+        readers=(read_svhn,),
         images=99_289,
         classes=10,
         size=32,
     ),
     "cifar10": Known(
         title="CIFAR-10",
-        patterns=("cifar10", "cifar10npz"),
-        readers=_ANY,
-        rule=splits.as_stored,
+        folder="cifar10",
+        patterns=("cifar10batches(py|bin)", "cifar10(python|binary)", "cifar10", "cifar10npz"),
+        marker="databatch1(bin)?",
+        downloads=_under(
+            "https://www.cs.toronto.edu/~kriz", {"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"}
+        ),
+        readers=(read_cifar10,),
         images=60_000,
         classes=10,
         size=32,
     ),
     "cifar_fs": Known(
         title="CIFAR-FS",
-        patterns=("cifar100", "cifar100npz"),
-        readers=_ANY,
+        folder="cifar100",
+        patterns=("cifar100(python|binary)", "cifar100", "cifarfs", "cifar100npz", "cifarfsnpz"),
+        downloads=_under(
+            "https://www.cs.toronto.edu/~kriz", {"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"}
+        ),
+        readers=(read_torchmeta, read_cifar100),
         rule=splits.cifar_fs,
-        splits=_THREE,
+        splits=_THREE_SPLITS,
         images=60_000,
         classes=100,
         size=32,
@@ -93,18 +142,24 @@ CATALOG = {
     "omniglot_vinyals": replace(_OMNIGLOT, rule=splits.vinyals),
     "mini_imagenet": Known(
         title="mini-ImageNet",
-        patterns=("miniimagenet(train|val|test)?",),
-        readers=_ANY,
-        rule=splits.as_stored,
-        splits=_THREE,
+        folder="mini_imagenet",
+        patterns=("miniimagenet", r"miniimagenetcache\w+pkl", "miniimagenet(train|val|test)", "miniimagenetnpz"),
+        readers=(read_torchmeta, read_pickled_caches, read_csv_lists),
+        splits=_THREE_SPLITS,
         images=60_000,
         classes=100,
         size=84,
     ),
     "cub": Known(
         title="CUB-200-2011",
-        patterns=("cub2002011", r"cub(200)?\d*"),
-        readers=_ANY,
+        folder="CUB_200_2011",
+        patterns=("cub2002011", "cub", "cub200", r"cub(200)?\d+", r"cub\d*npz"),
+        marker="imageclasslabelstxt|001blackfootedalbatross",
+        downloads=_under(
+            "https://data.caltech.edu/records/65de6-vp158/files",
+            {"CUB_200_2011.tgz": "97eceeb196236b17998738112f37df78"},
+        ),
+        readers=(read_cub, read_torchmeta),
         rule=splits.class_halves(100),
         images=11_788,
         classes=200,
@@ -112,8 +167,16 @@ CATALOG = {
     ),
     "cars196": Known(
         title="Cars196",
-        patterns=(r"cars196\d*",),
-        readers=_ANY,
+        folder="stanford_cars",
+        patterns=(
+            "stanfordcars",
+            "cars196",
+            "cars(train|test)|(car)?devkit|carims|cars(testannoswithlabels|annos)mat",
+            r"cars196\d+",
+            "cars196npz",
+        ),
+        marker="(001)?amgeneralhummersuv2000",
+        readers=(read_cars,),
         rule=splits.class_halves(98),
         images=16_185,
         classes=196,

@@ -5,24 +5,30 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import tarfile
-import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import IO
+from tempfile import mkdtemp
+from typing import Any
 
+from .archives import ARCHIVE, members
 from .errors import DataError, reading
 from .samples import Sample, normalized
 
-ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
+_JUNK = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found"}
+_NESTING = 2  # an archive of archives, as ImageNet comes
 
 
 def is_junk(name: str) -> bool:
-    return name.startswith(".") or name.lower() in {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
+    return name.startswith(".") or name.lower() in _JUNK
 
 
-@dataclass(frozen=True)
+def plain_name(name: str) -> str:
+    """A name without its case, punctuation and archive suffix: `CUB_200_2011.tgz` gives `cub2002011`."""
+    return re.sub(r"[\W_]", "", ARCHIVE.sub("", name).lower())
+
+
+@dataclass(frozen=True, slots=True)
 class File:
     path: Path  # where its bytes are
     seen_as: PurePosixPath  # where the user sees it: an archive counts as a folder
@@ -32,6 +38,18 @@ class File:
 
     def sample(self, class_name: str, split: str | None = None) -> Sample:
         return Sample(class_name, split, str(self), lambda: self.path)
+
+    def lines(self) -> list[str]:
+        """The lines that are not blank, stripped."""
+        with reading(f"{self} as UTF-8 text"):
+            text = normalized(self.path.read_text(encoding="utf-8-sig"))
+        return [line.strip() for line in text.splitlines() if line.strip()]
+
+    def matlab(self) -> dict[str, Any]:
+        from scipy.io import loadmat  # slow to import, and seldom needed
+
+        with self.path.open("rb") as stream:
+            return loadmat(stream, squeeze_me=True)
 
 
 @dataclass(frozen=True)
@@ -45,12 +63,12 @@ class Files:
     @classmethod
     def under(cls, roots: Iterable[Path]) -> Files:
         roots = tuple(roots)
-        found = (File(path, PurePosixPath(normalized(path.as_posix()))) for root in roots for path in _walk(root))
-        return cls(roots, _sorted(found))
+        found = [File(path, PurePosixPath(normalized(path.as_posix()))) for root in roots for path in walk(root)]
+        return cls(roots, _sorted(_without_packed_twins(found)))
 
     def named(self, pattern: str) -> list[File]:
         """The files whose path ends in a match of `pattern`, in any letter case."""
-        ending = re.compile(f"(^|/)({pattern})$", re.IGNORECASE)
+        ending = re.compile(f"/({pattern})$", re.IGNORECASE)
         return [file for file in self.all if ending.search(str(file))]
 
     def need(self, pattern: str, description: str) -> File:
@@ -59,28 +77,33 @@ class Files:
             raise DataError(f"The data in {self} are incomplete: {description} is missing. Put it with the rest.")
         return found[0]
 
+    def listed(self, paths: Sequence[str], listing: File) -> list[File]:
+        """The files whose paths end in those that `listing` gives, in any letter case."""
+        keys = [tuple(path.lower().split("/")) for path in paths]
+        if not keys:
+            raise DataError(f"{listing} lists no images. Replace it with a sound copy.")
+        if len(set(keys)) < len(keys):
+            twice = next(path for index, path in enumerate(paths) if keys[index] in keys[index + 1 :])
+            raise DataError(f"{listing} lists {twice} twice. Remove one of the two.")
+        lengths = {len(key) for key in keys}
+        held = {tuple(str(file).lower().split("/")[-n:]): file for file in reversed(self.all) for n in lengths}
+        if missing := [path for path, key in zip(paths, keys, strict=True) if key not in held]:
+            raise DataError(
+                f"The data in {self} are incomplete: {len(missing):,} of the {len(paths):,} files that {listing} "
+                f"lists are missing, such as {missing[0]}. Copy or unpack the set again."
+            )
+        return [held[key] for key in keys]
+
     def unpacked(self, scratch: Path) -> Files:
         """These files, with each archive replaced by its contents, which are written under `scratch`."""
-        files: dict[PurePosixPath, File] = {}
-        for number, file in enumerate(self.all):
-            if not ARCHIVE.search(file.path.name):
-                files[file.seen_as] = file
-                continue
-            with reading(file):
-                for index, (name, stream) in enumerate(_members(file)):
-                    # The name on disk is ours, so no member can choose where it is written.
-                    path = scratch / f"{number}-{index}"
-                    with path.open("wb") as out:
-                        shutil.copyfileobj(stream, out)
-                    files[file.seen_as / name] = File(path, file.seen_as / name)
-        return Files(self.roots, _sorted(files.values()))
+        files = list(self.all)
+        for _ in range(_NESTING):
+            files = _without_packed_twins([inner for file in files for inner in _contents(file, scratch)])
+        return Files(self.roots, _sorted(files))
 
 
-def _sorted(files: Iterable[File]) -> tuple[File, ...]:
-    return tuple(sorted(files, key=str))
-
-
-def _walk(path: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
+def walk(path: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
+    """The files under `path`, following links and leaving out what file managers add."""
     if not path.is_dir():
         yield path
         return
@@ -91,34 +114,36 @@ def _walk(path: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
         entries = [entry for entry in os.scandir(path) if not is_junk(entry.name)]
     for entry in entries:
         if entry.is_dir():
-            yield from _walk(Path(entry.path), above | {real})
+            yield from walk(Path(entry.path), above | {real})
         else:
             yield Path(entry.path)
 
 
-def _members(archive: File) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
-    for raw_name, stream in _zip_members(archive.path) if _is_zip(archive) else _tar_members(archive.path):
-        name = PurePosixPath(normalized(raw_name).replace("\\", "/"))
-        if name.is_absolute() or ".." in name.parts:
-            raise DataError(f"{archive} holds {raw_name!r}, which points outside the archive. Use another copy.")
-        if not any(map(is_junk, name.parts)):
-            yield name, stream
+def _sorted(files: Iterable[File]) -> tuple[File, ...]:
+    return tuple(sorted(files, key=str))
 
 
-def _is_zip(archive: File) -> bool:
-    return archive.seen_as.suffix.lower() == ".zip"
+def _without_packed_twins(files: list[File]) -> list[File]:
+    """Leaves out an archive that lies beside its unpacked folder."""
+    archives = {file for file in files if ARCHIVE.search(file.seen_as.name)}
+    if not archives:
+        return files
+    folders = {folder for home in {file.seen_as.parent for file in files} for folder in (home, *home.parents)}
+    unpacked = {(folder.parent, plain_name(folder.name)) for folder in folders}
+    twins = {file for file in archives if (file.seen_as.parent, plain_name(file.seen_as.name)) in unpacked}
+    return [file for file in files if file not in twins]
 
 
-def _zip_members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
-    with zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
-            if not member.is_dir():
-                with archive.open(member) as stream:
-                    yield member.filename, stream
-
-
-def _tar_members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
-    with tarfile.open(path) as archive:
-        for member in archive:
-            if stream := archive.extractfile(member):
-                yield member.name, stream
+def _contents(file: File, scratch: Path) -> list[File]:
+    if not ARCHIVE.search(file.seen_as.name):
+        return [file]
+    folder = Path(mkdtemp(dir=scratch))
+    contents = {}
+    with reading(file):
+        for index, (name, stream) in enumerate(members(file.path)):
+            if not any(map(is_junk, name.parts)):
+                # The name on disk is a number of ours, so no member can choose where it is written.
+                with (folder / str(index)).open("wb") as out:
+                    shutil.copyfileobj(stream, out)
+                contents[name] = File(folder / str(index), file.seen_as / name)
+    return list(contents.values())

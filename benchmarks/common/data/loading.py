@@ -1,25 +1,33 @@
-"""From a name or a path to decoded splits: locate, read, split, cache."""
+"""From a name or a path to decoded splits: locate or fetch, read, split, cache."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from . import splits
-from .cache import Plan, cached
+from .cache import Plan, cache_folder, cached
 from .catalog import CATALOG, Known, Reader
+from .download import DownloadFailed, fetch
 from .errors import DataError, DataMissing
-from .files import Files
+from .files import Files, walk
 from .imageset import Data
 from .labels import describe
 from .locate import locate
+from .readers import records
+from .readers.fine_grained import read_aircraft, read_cars, read_cub, read_flowers
 from .readers.folders import read_class_folders
+from .readers.hdf5 import read_torchmeta
 from .readers.npz import read_npz
-from .samples import Sample
+from .readers.omniglot import read_omniglot
+from .samples import Sample, evenly
 
 NAMES = tuple(CATALOG)
 Size = int | tuple[int, int]
+
+_COLLECTION_READERS = (read_cub, read_cars, read_aircraft, read_flowers, read_torchmeta, read_omniglot)
 
 
 def load(
@@ -27,34 +35,39 @@ def load(
 ) -> Data:
     """The set `name`, from `root`: a folder of data sets, or this set's own folder or file.
 
-    Images are scaled to cover `size`, a side or (height, width), and cropped about their centre. `size` and `channels`
-    default to the set's usual ones. Raises `DataMissing` if the set is absent, and `DataError` if it is damaged.
+    With no `root`, or an empty one, the set is downloaded into the cache. Images are scaled to cover `size`, a side or
+    (height, width), and cropped about their centre. `size` and `channels` default to the set's usual ones.
+    Raises `DataMissing` if the set is absent, and `DataError` if it is damaged.
     """
     if name not in CATALOG:
         raise ValueError(f"Unknown data set {name!r}. Choose from {', '.join(NAMES)}, or use load_collection(path).")
     known = CATALOG[name]
     shape = _shape(known.size if size is None else size, known.channels if channels is None else channels)
-    found = locate(Path(root).expanduser().absolute(), known.patterns) if root else []
-    if not found:
-        raise DataMissing(f"{known.title} is not in {root}.")
-    files = Files.under(found)
+    folder = _absolute(root) if root else None
+    if folder and not folder.exists():
+        raise DataError(f"{folder} does not exist. Check the path given as --data or UNIFORM_PRIOR_DATA.")
+    found = locate(folder, known.patterns, known.marker) if folder else []
+    files = Files.under(found or _downloaded(known, folder))
     return cached(name, files, *shape, partial(_plan_known, known, files))
 
 
-def load_collection(path: str | os.PathLike[str], *, size: Size = 84, channels: int = 3) -> Data:
-    """Any labelled images, in `train`, `val` and `test` splits that have no class in common."""
+def load_collection(path: str | os.PathLike[str], *, size: Size = 84, channels: int = 3, per_class: int = 600) -> Data:
+    """Any labelled images, at most `per_class` a class, in `train`, `val` and `test` splits with no class in common.
+
+    Meta-Dataset's records keep their own splits, so a domain that only tests has no `train`.
+    """
     shape = _shape(size, channels)
-    root = Path(path).expanduser().absolute()
+    if per_class < 1:
+        raise ValueError(f"per_class must be at least 1, got {per_class}.")
+    root = _absolute(path)
     if not root.exists():
         raise DataMissing(f"{root} does not exist. Give a folder or archive with one folder of images a class.")
     files = Files.under([root])
+    return cached(f"collection-{per_class}", files, *shape, partial(_plan_collection, files, per_class))
 
-    def plan(scratch: Path) -> Plan:
-        _, samples = _read(files, (read_npz, read_class_folders), scratch)
-        label = f"{root.name} ({len(samples):,} images, {len({sample.class_name for sample in samples}):,} classes)"
-        return Plan(label, False, _divide(samples, splits.unseen_classes, ("train", "val", "test"), files))
 
-    return cached("collection", files, *shape, plan)
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def _shape(size: Size, channels: int) -> tuple[tuple[int, int], int]:
@@ -64,24 +77,61 @@ def _shape(size: Size, channels: int) -> tuple[tuple[int, int], int]:
     return (height, width), channels
 
 
+def _downloaded(known: Known, root: Path | None) -> list[Path]:
+    home = cache_folder() / "downloads" / known.folder
+    paths = [home / download.name for download in known.downloads]
+    if paths and all(path.exists() for path in paths):
+        return paths
+    absent = f"{known.title} is not in {root}" if root else f"{known.title} was not found"
+    place = root / known.folder if root and root.is_dir() else f"a folder named {known.folder}, and pass that as --data"
+    if not paths:
+        raise DataMissing(f"{absent}, and has no public download. Put a copy (see docs/data.md) in {place}.")
+    listed = "".join(f"\n  {download.url} (MD5 {download.md5})" for download in known.downloads)
+    if root and any(walk(root)):
+        raise DataMissing(f"{absent}. Run without a data folder to download it, or put these in {place}:{listed}")
+    try:
+        fetch(known.downloads, home)
+    except DownloadFailed as error:
+        raise DataMissing(f"{absent}, and cannot be downloaded: {error}. Put these in {place}:{listed}") from error
+    return paths
+
+
 def _plan_known(known: Known, files: Files, scratch: Path) -> Plan:
-    files, samples = _read(files, known.readers, scratch)
-    if known.title == "Omniglot":
-        samples = [replace(sample, content=partial(lambda s: 255 - s.content(), sample)) for sample in samples]
-    return Plan(*describe(known, files, samples), _divide(samples, known.rule, known.splits, files))
-
-
-def _read(files: Files, readers: Sequence[Reader], scratch: Path) -> tuple[Files, list[Sample]]:
     files = files.unpacked(scratch)
-    for reader in readers:
+    samples = _read(files, known.readers)
+    if known.invert:
+        samples = [replace(sample, invert=not sample.invert) for sample in samples]
+    parts = _divide(samples, known.rule, known.splits, files)
+    return Plan(*describe(known, files, [sample for part in parts.values() for sample in part]), parts)
+
+
+def _plan_collection(files: Files, per_class: int, scratch: Path) -> Plan:
+    files = files.unpacked(scratch)
+    names, rule = ["train", "val", "test"], splits.unseen_classes
+    if samples := records.read_records(files, per_class):
+        names, rule = [name for name in names if any(sample.split == name for sample in samples)], splits.as_stored
+    classes = defaultdict(list)
+    for sample in samples or _read(files, _COLLECTION_READERS):
+        classes[sample.class_name].append(sample)
+    samples = [sample for name in sorted(classes) for sample in evenly(classes[name], per_class)]
+    cap = f", at most {per_class:,} a class" if any(len(held) >= per_class for held in classes.values()) else ""
+    label = f"{files.roots[0].name} ({len(samples):,} images, {len(classes):,} classes{cap})"
+    return Plan(label, False, _divide(samples, rule, names, files))
+
+
+def _read(files: Files, readers: Sequence[Reader]) -> list[Sample]:
+    for reader in (*readers, read_class_folders, read_npz):
         if samples := reader(files):
-            return files, samples
-    raise DataError(f"Found no images in a known layout in {files}. docs/data.md lists the layouts.")
+            return samples
+    raise DataError(f"Found no labelled images in a known layout in {files}. docs/data.md lists the layouts.")
 
 
 def _divide(samples: list[Sample], rule: splits.Rule, names: Sequence[str], files: Files) -> dict[str, list[Sample]]:
     assigned = list(zip(samples, rule(samples), strict=True))
     parts = {name: [sample for sample, split in assigned if split == name] for name in names}
     if empty := [name for name, part in parts.items() if not part]:
-        raise DataError(f"The data in {files} are incomplete: there are no {' or '.join(empty)} images.")
+        raise DataError(
+            f"The data in {files} are incomplete: none of their {len(samples):,} images belongs to the "
+            f"{' or '.join(empty)} split. Add the rest of the set, in a layout that docs/data.md lists."
+        )
     return parts

@@ -1,41 +1,52 @@
 """Finds a set's files in a folder that may hold many sets."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from .files import ARCHIVE, is_junk
+from .errors import reading
+from .files import is_junk, plain_name, walk
 
 _WRAPPERS = {"data", "dataset", "datasets", "raw"}
-_LOOKALIKES = re.compile(r"fashion|kuzushiji|[ekq]mnist")  # their files have the same names as MNIST's
+_LOOKALIKES = re.compile(r"(fashion|kuzushiji|^[efkq])mnist$")  # their files have the same names as MNIST's
 _DEPTH = 3
 
 
-def plain_name(path: Path) -> str:
-    """A name without its case, punctuation and archive suffix: `CUB_200_2011.tgz` gives `cub2002011`."""
-    return re.sub(r"[^a-z0-9]", "", ARCHIVE.sub("", path.name).lower())
+def locate(root: Path, patterns: tuple[str, ...], marker: str | None = None) -> list[Path]:
+    """The files and folders that make up one copy of a set, or an empty list.
+
+    Each pattern matches the plain names of one copy's parts, the preferred copy first. A folder of any name is a copy
+    if something in it matches `marker`.
+    """
+    if _LOOKALIKES.search(plain_name(root.parent.name if root.name == "raw" else root.name)):
+        return []
+    copies = _copies(root, patterns, marker)
+    # A failed download leaves empty folders behind, which must not hide a sound copy.
+    return next((copy for copy in copies if any(file for part in copy for file in walk(part))), [])
 
 
-def locate(root: Path, patterns: tuple[str, ...]) -> list[Path]:
-    """The files and folders that make up one copy. Each pattern describes a copy, the preferred one first."""
+def _copies(root: Path, patterns: tuple[str, ...], marker: str | None) -> Iterator[list[Path]]:
     folders = [root] if root.is_dir() else []
     for _ in range(_DEPTH):
-        listings = [sorted(entry for entry in folder.iterdir() if not is_junk(entry.name)) for folder in folders]
+        listings = {folder: _entries(folder) for folder in folders}
         for pattern in patterns:
-            for entries in listings:
-                if found := [entry for entry in entries if re.fullmatch(pattern, plain_name(entry))]:
-                    return _without_doubles(found)
-        if any(re.fullmatch(pattern, plain_name(root)) for pattern in patterns):
-            return [root] if root.is_file() or listings[0] else []
-        folders = [entry for entries in listings for entry in entries if _encloses(entry, entries)]
-    return []
+            yield from (_matching(entries, pattern) for entries in listings.values())
+        if marker:
+            yield from ([folder] for folder, entries in listings.items() if _matching(entries, marker))
+        yield from (_matching([root], pattern) for pattern in patterns)
+        folders = [entry for entries in listings.values() for entry in _enclosing(entries)]
 
 
-def _encloses(entry: Path, siblings: list[Path]) -> bool:
-    name = plain_name(entry)
-    return entry.is_dir() and (len(siblings) == 1 or name in _WRAPPERS) and not _LOOKALIKES.search(name)
+def _entries(folder: Path) -> list[Path]:
+    with reading(folder):
+        return sorted(entry for entry in folder.iterdir() if not is_junk(entry.name))
 
 
-def _without_doubles(found: list[Path]) -> list[Path]:
-    """Drop an archive that lies beside its unpacked folder."""
-    unpacked = {plain_name(entry) for entry in found if entry.is_dir()}
-    return [entry for entry in found if entry.is_dir() or plain_name(entry) not in unpacked]
+def _matching(entries: list[Path], pattern: str) -> list[Path]:
+    return [entry for entry in entries if re.fullmatch(pattern, plain_name(entry.name))]
+
+
+def _enclosing(entries: list[Path]) -> list[Path]:
+    folders = [entry for entry in entries if entry.is_dir()]
+    folders = [folder for folder in folders if len(folders) == 1 or plain_name(folder.name) in _WRAPPERS]
+    return [folder for folder in folders if not _LOOKALIKES.search(plain_name(folder.name))]

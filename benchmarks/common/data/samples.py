@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -15,6 +16,7 @@ from PIL import Image, ImageOps
 from .errors import DataError, reading
 
 Content = Path | bytes | np.ndarray
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,11 +25,14 @@ class Sample:
     split: str | None  # as the layout gives it, if it does
     where: str  # for error messages
     content: Callable[[], Content]
+    invert: bool = False
 
     def pixels(self, size: tuple[int, int], channels: int) -> np.ndarray:
         """The image as uint8 (C, H, W): scaled to cover `size`, then cropped about its centre."""
         with reading(f"the image {self.where}"):
             image = _open(self.content()).convert("L" if channels == 1 else "RGB")
+            if self.invert:
+                image = ImageOps.invert(image)
             if image.size != size[::-1]:
                 image = ImageOps.fit(image, size[::-1], Image.Resampling.BILINEAR)
             return np.asarray(image).reshape(*size, channels).transpose(2, 0, 1)
@@ -38,6 +43,8 @@ def _open(content: Content) -> Image.Image:
         return Image.fromarray(content)
     with Image.open(io.BytesIO(content) if isinstance(content, bytes) else content) as stored:
         image = ImageOps.exif_transpose(stored)
+    if image.mode == "F":
+        raise ValueError("floating-point pixels have no fixed range")
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey at 255
         return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:
@@ -48,6 +55,11 @@ def _open(content: Content) -> Image.Image:
 def normalized(name: str) -> str:
     """macOS stores an accent apart from its letter, and other systems do not."""
     return unicodedata.normalize("NFC", name)
+
+
+def evenly(items: list[Item], most: int) -> list[Item]:
+    """At most `most` items, from along the whole list: neighbours are often frames of one scene."""
+    return items if len(items) <= most else [items[index * len(items) // most] for index in range(most)]
 
 
 def from_arrays(

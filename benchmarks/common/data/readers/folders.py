@@ -3,46 +3,60 @@
 import re
 from pathlib import PurePosixPath
 
+from ..archives import ARCHIVE
 from ..errors import DataError
-from ..files import ARCHIVE, File, Files
+from ..files import File, Files
 from ..samples import Sample
 
-IMAGE = r"[^/]*\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|ppm|pgm)"
+_IMAGE = r"[^/]*\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|ppm|pgm)"
 _SPLIT = re.compile(r"(?:^|[^a-z])(?:meta)?(train|val|test)(?:ing|id|idation)?$")
+# A vehicle class may well be called "train", so that name is not here.
+_UNLABELLED = {"images", "jpg", "test", "val", "cars_test", "cars_train", "car_ims"}
 
-
-def split_named_in(name: str) -> str | None:
-    found = _SPLIT.search(ARCHIVE.sub("", name).lower())
-    return found[1] if found else None
+Described = dict[PurePosixPath, tuple[str, str | None]]  # a folder's class and split
 
 
 def read_class_folders(files: Files) -> list[Sample]:
-    images = files.named(IMAGE)
-    homes = {file.seen_as.parent for file in images}
-    above = {parent for home in homes for parent in home.parents}
-    # An image beside the class folders, such as a preview, belongs to no class.
-    images = [file for file in images if file.seen_as.parent not in above]
-    if len(homes - above) < 2:
+    images = files.named(_IMAGE)
+    folders = _class_folders({file.seen_as.parent for file in images})
+    if len(folders) < 2:
         return []
-    depth = min(len(root.parts) for root in files.roots) - 1
-    described = _describe({home: home.parts[depth:] for home in homes - above})
+    described = _describe(folders, min(len(root.parts) for root in files.roots) - 1)
+    images = [file for file in images if file.seen_as.parent in described]
     images.sort(key=lambda file: (described[file.seen_as.parent][0], file.seen_as.stem))
     _refuse_doubles(images, described)
     return [file.sample(*described[file.seen_as.parent]) for file in images]
 
 
-def _describe(homes: dict[PurePosixPath, tuple[str, ...]]) -> dict[PurePosixPath, tuple[str, str | None]]:
-    """Each folder's class and split. A name that repeats in a split, like Omniglot's, takes its parent's too."""
-    splits = {home: next(filter(None, map(split_named_in, parts[-2::-1])), None) for home, parts in homes.items()}
-    if len(set(splits.values())) == 1:  # a folder around everything says nothing about splits
-        splits = dict.fromkeys(homes)
-    repeats = len({(home.name, splits[home]) for home in homes}) < len(homes)
-    return {home: (f"{home.parent.name}/{home.name}" if repeats else home.name, splits[home]) for home in homes}
+def _class_folders(with_images: set[PurePosixPath]) -> set[PurePosixPath]:
+    """An image that lies beside the class folders, such as a preview, belongs to no class."""
+    enclosing = with_images & {parent for folder in with_images for parent in folder.parents}
+    classes = {folder for folder in with_images - enclosing if folder.name.lower() not in _UNLABELLED}
+    homes = {folder.parent for folder in classes}
+    if mixed := sorted(folder for folder in enclosing if folder.parent in homes):
+        raise DataError(f"{mixed[0]} holds both images and folders of images. Keep a class's images in one folder.")
+    return classes
 
 
-def _refuse_doubles(images: list[File], described: dict[PurePosixPath, tuple[str, str | None]]) -> None:
-    seen: dict[tuple[str | None, ...], File] = {}
+def _describe(folders: set[PurePosixPath], skipped: int) -> Described:
+    """A name that repeats within a split, like Omniglot's `character01`, takes its parent's name too."""
+    splits = {folder: _innermost_split(folder.parts[skipped:-1]) for folder in folders}
+    repeats = len({(folder.name, splits[folder]) for folder in folders}) < len(folders)
+    kept = 2 if repeats else 1
+    return {f: ("/".join(ARCHIVE.sub("", part) for part in f.parts[-kept:]), splits[f]) for f in folders}
+
+
+def _innermost_split(names: tuple[str, ...]) -> str | None:
+    matches = (_SPLIT.search(ARCHIVE.sub("", name).lower()) for name in reversed(names))
+    return next((match[1] for match in matches if match), None)
+
+
+def _refuse_doubles(images: list[File], described: Described) -> None:
+    """Two folders that agree in a class's name and in its files' names and sizes are one class twice."""
+    seen: dict[tuple[object, ...], File] = {}
     for file in images:
-        first = seen.setdefault((*described[file.seen_as.parent], file.seen_as.name), file)
-        if first is not file:
-            raise DataError(f"{first} and {file} look like two copies of the same data. Give the path of one copy.")
+        folder = file.seen_as.parent
+        key = (ARCHIVE.sub("", folder.name), described[folder][1], file.seen_as.name, file.path.stat().st_size)
+        first = seen.setdefault(key, file)
+        if first is not file and first.path.read_bytes() == file.path.read_bytes():
+            raise DataError(f"{first} and {file} are copies of each other. Give the path of one copy of the data.")

@@ -1,0 +1,187 @@
+"""Class folders as people really keep them give the same data as clean ones."""
+
+import io
+import tarfile
+import unicodedata
+import zipfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from common import data
+from small_data import class_files, encoded, pictures, write_files, write_tar
+
+CLASSES = ["crème brûlée", "hot dog", "train", "寿司"]
+CLEAN = class_files(CLASSES, 2, 8, "PNG")
+JUNK = {
+    ".DS_Store": b"\0",
+    "hot dog/.DS_Store": b"\0",
+    "hot dog/._000.png": b"\0\5\26\7",
+    "hot dog/Thumbs.db": b"\0",
+    "hot dog/notes.txt": b"tasty",
+    "hot dog/.ipynb_checkpoints/000-checkpoint.png": CLEAN["hot dog/000.png"],
+    "__MACOSX/hot dog/000.png": b"\0",
+    "preview.png": CLEAN["hot dog/000.png"],
+    "test/unlabelled.png": CLEAN["hot dog/000.png"],
+}
+
+
+def fingerprint(path):
+    return data.load_collection(path, size=8).fingerprint
+
+
+@pytest.fixture
+def clean(tmp_path):
+    return fingerprint(write_files(tmp_path / "clean", CLEAN))
+
+
+def renamed(rename):
+    return {rename(name): content for name, content in CLEAN.items()}
+
+
+def write_zip(path, files):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("write", "name"), [(write_files, "food"), (write_tar, "food.tar"), (write_tar, "food.TGZ"), (write_zip, "a b.zip")]
+)
+@pytest.mark.parametrize(
+    "files",
+    [
+        CLEAN | JUNK,
+        renamed(lambda name: name.replace(".png", ".PNG")),
+        renamed(lambda name: unicodedata.normalize("NFD", name)),
+        renamed(lambda name: f"./Food (1)/images/{name}"),
+        dict(reversed(CLEAN.items())),
+    ],
+    ids=["junk", "upper case", "macOS accents", "enclosed", "order"],
+)
+def test_same_data(tmp_path, clean, write, name, files):
+    assert fingerprint(write(tmp_path / name, files)) == clean
+
+
+def test_zips_from_windows_and_macos(tmp_path, clean):
+    assert fingerprint(write_zip(tmp_path / "windows.zip", renamed(lambda name: name.replace("/", "\\")))) == clean
+
+    class Unflagged(zipfile.ZipInfo):
+        def _encodeFilenameFlags(self):
+            return self.filename.encode(), self.flag_bits
+
+    assert fingerprint(write_zip(tmp_path / "macos.zip", renamed(Unflagged))) == clean
+
+
+def test_archive_beside_its_folder_counts_once(tmp_path, clean):
+    write_files(tmp_path / "both/food", CLEAN)
+    write_zip(tmp_path / "both/food.zip", CLEAN)
+    assert fingerprint(tmp_path / "both") == clean
+
+
+def test_archive_of_one_archive_a_class(tmp_path, clean):
+    inner = {
+        f"{name}.tar": write_tar(
+            tmp_path / "inner.tar", {f"{i}.png": CLEAN[f"{name}/00{i}.png"] for i in (0, 1)}
+        ).read_bytes()
+        for name in CLASSES
+    }
+    assert fingerprint(write_tar(tmp_path / "outer.tar", inner)) == clean
+
+
+def test_linked_classes_and_a_link_loop(tmp_path, clean):
+    (tmp_path / "links").mkdir()
+    for name in CLASSES:
+        (tmp_path / "links" / name).symlink_to(tmp_path / "clean" / name)
+    (tmp_path / "links/again").symlink_to(tmp_path / "links")
+    assert fingerprint(tmp_path / "links") == clean
+
+
+COLOUR = pictures("any", 1, 8)[0]
+GREY = np.repeat(COLOUR[..., :1], 3, axis=2)
+PALETTED = Image.fromarray(COLOUR).quantize(64)
+
+
+def turned():
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be shown a quarter turn clockwise
+    return encoded(np.rot90(COLOUR), exif=exif)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected", "tolerance"),
+    [
+        (encoded(GREY[..., 0]), GREY, 0),
+        (encoded(Image.fromarray(GREY).convert("LA")), GREY, 0),
+        (encoded(GREY[..., 0].astype(np.uint16) * 257), GREY, 0),
+        (encoded(GREY[..., 0].astype(np.uint16) * 257, "TIFF"), GREY, 0),
+        (encoded(Image.fromarray(COLOUR).convert("RGBA")), COLOUR, 0),
+        (encoded(np.dstack([COLOUR, np.zeros((8, 8), np.uint8)])), np.full_like(COLOUR, 255), 0),
+        (encoded(Image.fromarray(COLOUR).convert("CMYK"), "TIFF"), COLOUR, 0),
+        (encoded(Image.fromarray(COLOUR).convert("CMYK"), "JPEG", quality=100), COLOUR, 2),
+        (encoded(PALETTED), np.asarray(PALETTED.convert("RGB")), 0),
+        (turned(), COLOUR, 0),
+        (encoded(np.pad(COLOUR, [(0, 0), (4, 4), (0, 0)])), COLOUR, 0),
+    ],
+    ids=["grey", "LA", "16 bits", "16-bit TIFF", "RGBA", "clear", "CMYK", "CMYK JPEG", "palette", "EXIF", "wide"],
+)
+def test_pixels(tmp_path, content, expected, tolerance):
+    write_files(tmp_path, {f"{name}/image.jpg": content for name in CLASSES})
+    image = data.load_collection(tmp_path, size=8)["test"].images[0].permute(1, 2, 0)
+    np.testing.assert_allclose(image.int(), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("write", [write_files, write_tar])
+@pytest.mark.parametrize("content", [b"", b"<html>", encoded(pictures("any", 1, 64)[0], "JPEG")[:-300]], ids=len)
+def test_corrupt_image_is_named_and_leaves_no_cache(tmp_path, cache, write, content):
+    path = write(tmp_path / ("food.tar" if write is write_tar else "food"), CLEAN | {"hot dog/bad.jpg": content})
+    with pytest.raises(data.DataError, match=rf"{path.name}/hot dog/bad\.jpg"):
+        fingerprint(path)
+    assert [file for file in cache.rglob("*") if file.is_file() and file.suffix != ".lock"] == []
+
+
+@pytest.mark.parametrize(("write", "name"), [(write_tar, "a.tar"), (write_tar, "a.tgz"), (write_zip, "a.zip")])
+@pytest.mark.parametrize("share", [0.2, 0.3, 0.5])
+def test_cut_archive_is_named(tmp_path, write, name, share):
+    path = write(tmp_path / name, CLEAN)
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
+    with pytest.raises(data.DataError, match=f"Cannot read .*{name}"):
+        fingerprint(path)
+
+
+@pytest.mark.parametrize(("write", "name"), [(write_tar, "food.tar"), (write_zip, "food.zip")])
+@pytest.mark.parametrize("absolute", [False, True])
+def test_archive_cannot_write_outside(tmp_path, write, name, absolute):
+    target = tmp_path / "outside.png"
+    member = str(target) if absolute else "../" * 20 + str(target)[1:]
+    with pytest.raises(data.DataError, match="points outside the archive"):
+        fingerprint(write(tmp_path / name, CLEAN | {member: b"x"}))
+    assert not target.exists()
+
+
+def test_archive_cannot_write_through_a_link(tmp_path):
+    (tmp_path / "outside").mkdir()
+    with tarfile.open(tmp_path / "food.tar", "w") as archive:
+        link = tarfile.TarInfo("link")
+        link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path / "outside")
+        archive.addfile(link)
+        archive.addfile(tarfile.TarInfo("link/file.png"), io.BytesIO())
+    with pytest.raises(data.DataError, match=r"food\.tar"):
+        fingerprint(tmp_path / "food.tar")
+    assert list((tmp_path / "outside").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (renamed(lambda name: f"a/{name}") | renamed(lambda name: f"a copy/{name}"), "copies of each other"),
+        (CLEAN | {"hot dog/small/000.png": CLEAN["hot dog/000.png"]}, "hot dog holds both images and folders"),
+        (renamed(lambda name: name.replace("/", "-")), "no labelled images"),
+        (class_files("ab", 2, 8), "none of their 4 images belongs to the train split"),
+    ],
+)
+def test_doubtful_folders_are_refused(tmp_path, files, message):
+    with pytest.raises(data.DataError, match=message):
+        fingerprint(write_files(tmp_path, files))
