@@ -1,8 +1,9 @@
-"""A benchmark small enough for the harness's tests, and the shortest example of one."""
+"""A benchmark small enough for the harness's tests."""
 
 import os
 import random
 import signal
+import time
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -26,7 +27,16 @@ def cells(options):
         yield Cell(name=name, data=[data], settings=Settings(options.steps, lr), variants=variants)
 
 
+def meet(folder, processes):
+    """Wait until several processes have each taken a run, however slowly they start."""
+    (folder / f"{os.getpid()}.here").touch()
+    while len(list(folder.glob("*.here"))) < processes:
+        time.sleep(0.05)
+
+
 def run(run):
+    meet(run.options.out, run.options.meet)
+    kill_at = os.environ.get("TOY_KILL_AT") if run.options.rank == int(os.environ.get("TOY_KILL_RANK", 0)) else None
     x = torch.randn(64, 4).to(run.device)
     y = x.sum(1, keepdim=True)
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 1)).to(run.device)
@@ -35,7 +45,7 @@ def run(run):
     generator = torch.Generator().manual_seed(run.seed)
 
     def step(index):
-        if os.environ.get("TOY_KILL_AT") == f"{run.seed} {len(run.stages)} {index}":
+        if kill_at == f"{run.seed} {len(run.stages)} {index}":
             os.kill(os.getpid(), signal.SIGKILL)
         noise = random.random() + np.random.rand() + torch.rand((), generator=generator).item()
         loss = (model(x[batches[index]]) - y[batches[index]] + 0.01 * noise).square().mean()
@@ -57,6 +67,7 @@ def add_arguments(parser):
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--decay", type=float, default=0.5)
     parser.add_argument("--fingerprint", default="abc")
+    parser.add_argument("--meet", type=int, default=1)
 
 
 BENCHMARK = Benchmark(

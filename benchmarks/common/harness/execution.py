@@ -103,6 +103,7 @@ def _reproducible(device: torch.device) -> Iterator[None]:
     """Sums depend on the number of threads, so one thread a run makes results independent of `--workers`."""
     threads, deterministic = torch.get_num_threads(), torch.backends.cudnn.deterministic
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # weight decay drives unused weights into a range where CPUs crawl
     torch.backends.cudnn.deterministic = True
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -110,6 +111,7 @@ def _reproducible(device: torch.device) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+        torch.set_flush_denormal(False)
         torch.backends.cudnn.deterministic = deterministic
 
 

@@ -87,7 +87,7 @@ class Run(Generic[S]):
             if monitor is not None:
                 progress.note(monitor())
 
-        if not self._resume(path, parts) and not self.dry_run:
+        if not self._resume(path, parts, stage) and not self.dry_run:
             evaluate()
         loss_steps, evaluation_steps = evenly_spaced(steps, LOSS_POINTS), evenly_spaced(steps, evaluations)
         saved_at = time.monotonic()
@@ -148,14 +148,14 @@ class Run(Generic[S]):
             states = {name: state_of(part) for name, part in parts.items()}
             save_checkpoint(path, {"seconds": self.seconds, "parts": states})
 
-    def _resume(self, path: Path, parts: Mapping[str, Any]) -> bool:
+    def _resume(self, path: Path, parts: Mapping[str, Any], stage: str) -> bool:
         saved = load_checkpoint(path)
         if saved is None:
             return False
         for name, part in parts.items():
             restore(part, saved["parts"][name])
         self._started = time.monotonic() - saved["seconds"]
-        tqdm.write(f"Resuming {self._job.label}, seed {self.seed}, from step {parts['progress'].step}")
+        tqdm.write(f"Resuming {self._job.label}, seed {self.seed}, {stage}, from step {parts['progress'].step}")
         return True
 
     def _bar(self, stage: str, done: int, steps: int) -> tqdm:

@@ -50,7 +50,7 @@ def load_checkpoint(path: Path) -> dict[str, Any] | None:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         raise ValueError(f"Cannot read the checkpoint {path}. Delete it to start that stage again.") from error
-    if state.get("format") != CHECKPOINT_FORMAT:
+    if not isinstance(state, dict) or state.get("format") != CHECKPOINT_FORMAT:
         raise ValueError(f"{path} was written by another version. Delete it to start that stage again.")
     return state
 
@@ -92,7 +92,9 @@ class ResultFile:
             record = json.loads(line)
             version = record["format"]
         except (ValueError, KeyError, TypeError):
-            raise ValueError(f"Line {number} of {self.path} is not a result. Mend or delete that line.") from None
+            version = None
+        if version is None or (version == RESULT_FORMAT and "id" not in record):
+            raise ValueError(f"Line {number} of {self.path} is not a result. Mend or delete that line.")
         if version != RESULT_FORMAT:
             raise ValueError(
                 f"Line {number} of {self.path} has result format {version}, but this version reads {RESULT_FORMAT}. "

@@ -87,7 +87,7 @@ def claims_table(benchmark: Benchmark, found: Iterable[Finding]) -> str:
 
 def table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
     """Columns that hold nothing are left out."""
-    columns = [[_as_text(text) for text in column] for column in zip(header, *lines, strict=True) if any(column[1:])]
+    columns = [[as_text(text) for text in column] for column in zip(header, *lines, strict=True) if any(column[1:])]
     padded = []
     for title, *texts in columns:
         width = max(3, *map(len, [title, *texts]))
@@ -95,7 +95,7 @@ def table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
 
 
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
     """Names can come from a user's folders, and must not turn into markup."""
     return re.sub(r"[\\|<*`]|(?<=\])\(|(?<!\w)_", r"\\\g<0>", " ".join(text.split()))
 

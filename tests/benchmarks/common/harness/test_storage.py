@@ -1,0 +1,63 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from common.harness.storage import ResultFile, load_checkpoint, save_checkpoint
+
+
+def record(name):
+    return {"format": 1, "id": name, "cell": "MNIST→USPS"}
+
+
+def test_a_file_cut_at_any_byte_keeps_its_whole_lines(tmp_path):
+    file = ResultFile(tmp_path / "results.jsonl")
+    file.append(record("a"))
+    first = len(file.path.read_bytes())
+    file.append(record("b"))
+    whole = file.path.read_bytes()
+    for length in range(first, len(whole) + 1):
+        file.path.write_bytes(whole[:length])
+        file.append(record("c"))
+        assert [r["id"] for r in file.read()] == (["a", "c"] if length < len(whole) - 1 else ["a", "b", "c"])
+
+
+def test_files_that_were_joined_or_saved_on_windows_read_the_same(tmp_path):
+    file = ResultFile(tmp_path / "results.jsonl")
+    lines = [json.dumps(record(name), ensure_ascii=False) for name in "aba"]
+    file.path.write_bytes(("\r\n".join(lines) + "\r\n\r\n").encode("utf-8-sig"))
+    assert file.read() == [record("a"), record("b")]
+
+
+def test_writers_at_the_same_time_lose_nothing(tmp_path):
+    path = tmp_path / "results.jsonl"
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda name: ResultFile(path).append(record(name)), range(20)))
+    assert sorted(r["id"] for r in ResultFile(path).read()) == list(range(20))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("<<<<<<< HEAD", "Line 2 .* not a result"), ('{"format": 1}', "not a result"), ('{"format": 2}', "format 2")],
+)
+def test_a_bad_line_is_named(tmp_path, line, message):
+    file = ResultFile(tmp_path / "results.jsonl")
+    file.path.write_text(f"{json.dumps(record('a'))}\n{line}\n")
+    with pytest.raises(ValueError, match=message):
+        file.read()
+
+
+def test_a_failed_save_leaves_the_last_checkpoint(tmp_path):
+    save_checkpoint(tmp_path / "a.pt", {"step": 1})
+    with pytest.raises(TypeError, match="pickle"):
+        save_checkpoint(tmp_path / "a.pt", {"step": 2, "bad": (x for x in ())})
+    assert load_checkpoint(tmp_path / "a.pt")["step"] == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["a.pt"]
+
+
+@pytest.mark.parametrize("content", [{"format": 2}, {"format": 1, "code": ResultFile}, [1]])
+def test_a_foreign_checkpoint_is_refused(tmp_path, content):
+    torch.save(content, tmp_path / "a.pt")
+    with pytest.raises(ValueError, match="Delete it"):
+        load_checkpoint(tmp_path / "a.pt")
