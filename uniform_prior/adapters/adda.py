@@ -1,0 +1,214 @@
+"""Adversarial Discriminative Domain Adaptation (Tzeng et al., 2017), with an optional uniformity regularizer."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+
+from uniform_prior._checks import is_count, is_integer, is_number, require
+from uniform_prior.regularizer import UniformityRegularizer
+from uniform_prior.state import derive_seed
+
+__all__ = ["Adda"]
+
+_FORMAT = 1
+_SOURCE, _TARGET = 0, 1
+
+
+class Adda:
+    """Adapts `encoder`, in place, until its outputs on target data pass for its former outputs on source data.
+
+    A classifier that was trained on those former outputs then works on the target data. No label is needed.
+
+    Args:
+        encoder: Trained on the source data, and already on its device. It stays in the mode that you set.
+        regularizer: Added to the encoder's loss on the target data. It hooks a layer of `encoder`, or has no layer
+            and then gets the encoder's output.
+        lr, betas: Of the two Adam optimizers, the encoder's and the domain discriminator's.
+        hidden: The widths of the discriminator's hidden layers.
+        seed: Of the discriminator's initial weights. `None` takes `torch.initial_seed()`.
+
+    Attributes:
+        source_encoder: A frozen copy of `encoder` as it was, in eval mode.
+    """
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        *,
+        regularizer: UniformityRegularizer | None = None,
+        lr: float = 2e-4,
+        betas: tuple[float, float] = (0.5, 0.999),
+        hidden: Sequence[int] = (500, 500),
+        seed: int | None = None,
+    ) -> None:
+        self._trained = _trainable_parameters(encoder)
+        require(is_number(lr) and lr > 0, "lr", lr, "a positive number")
+        widths = isinstance(hidden, Sequence) and all(map(is_count, hidden))
+        require(widths, "hidden", hidden, "a sequence of positive integers, such as (500, 500)")
+        require(seed is None or is_integer(seed), "seed", seed, "an integer or None")
+        fits = regularizer is None or isinstance(regularizer, UniformityRegularizer)
+        require(fits, "regularizer", regularizer, "a UniformityRegularizer or None")
+        self.encoder, self.regularizer = encoder, regularizer
+        self.source_encoder = copy.deepcopy(encoder).requires_grad_(False).eval()
+        self._hidden, self._adam = tuple(map(int, hidden)), {"lr": lr, "betas": betas}
+        self._seed = torch.initial_seed() if seed is None else int(seed)
+        self._optimizer = torch.optim.Adam(self._trained, lr=lr, betas=betas)
+        self._discriminator: _Discriminator | None = None
+
+    def step(self, source: Any, target: Any) -> dict[str, Tensor]:
+        """Update the encoder and the discriminator on a batch of inputs from each domain.
+
+        Returns `encoder_loss` (without the regularizer), `discriminator_loss` and `discriminator_accuracy`. They are
+        detached scalars on the encoder's device, so that a step never waits for it.
+        """
+        if not torch.is_grad_enabled():
+            raise RuntimeError("Adda.step() trains, so it needs gradients. Call it outside no_grad and inference_mode.")
+        with torch.no_grad():
+            source_features = _flattened(self.source_encoder(source), "source")
+        output = self.encoder(target)
+        target_features = _flattened(output, "target")
+        discriminator = self._discriminator_for(source_features, target_features)
+
+        # Autocast would go on serving its cached copy of the weights after they have been updated.
+        with torch.autocast(target_features.device.type, enabled=False):
+            logits = discriminator(torch.cat([source_features, target_features]))
+            on_source, on_target = logits.split([len(source_features), len(target_features)])
+            discriminator_loss, encoder_loss = _discriminator_loss(on_source, on_target), _encoder_loss(on_target)
+        total = encoder_loss + self._penalty(output)
+
+        discriminator.zero_grad()
+        self._optimizer.zero_grad()
+        discriminator_loss.backward(inputs=list(discriminator.parameters()), retain_graph=True)
+        total.backward(inputs=self._trained)
+        discriminator.optimizer.step()
+        self._optimizer.step()
+        torch.clear_autocast_cache()
+
+        right = (on_source.argmax(1) == _SOURCE).float().mean() + (on_target.argmax(1) == _TARGET).float().mean()
+        return {
+            "encoder_loss": encoder_loss.detach(),
+            "discriminator_loss": discriminator_loss.detach(),
+            "discriminator_accuracy": right / 2,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """Both encoders, the discriminator, the optimizers and the regularizer. It loads with `weights_only=True`."""
+        state = {"format": _FORMAT, "seed": self._seed, "hidden": list(self._hidden)}
+        if self._discriminator is not None:
+            state["width"] = self._discriminator.width
+        return state | {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from `state_dict()`. A state that does not fit raises an error and changes nothing."""
+        if state.get("format") != _FORMAT:
+            raise ValueError(
+                f"Expected the state of an Adda in format {_FORMAT}, got format {state.get('format')}. "
+                "Pass what Adda.state_dict() returned, and upgrade uniform-prior if that is newer."
+            )
+        if tuple(state["hidden"]) != self._hidden:
+            raise ValueError(f"The state was saved with hidden={tuple(state['hidden'])}. Build the Adda with that.")
+        if ("regularizer" in state) != (self.regularizer is not None):
+            how = "with" if "regularizer" in state else "without"
+            raise ValueError(f"The state was saved {how} a regularizer. Build the Adda {how} one.")
+        before = copy.deepcopy(self.state_dict())
+        try:
+            self._load(state)
+        except Exception:
+            self._load(before)
+            raise
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self._seed = state["seed"]
+        self._discriminator = self._new_discriminator(state["width"]) if "width" in state else None
+        for name, part in self._parts().items():
+            part.load_state_dict(copy.deepcopy(state[name]))  # an optimizer would share the state's tensors
+
+    def _parts(self) -> dict[str, Any]:
+        parts: dict[str, Any] = {
+            "encoder": self.encoder,
+            "source_encoder": self.source_encoder,
+            "optimizer": self._optimizer,
+        }
+        if self._discriminator is not None:
+            parts |= {"discriminator": self._discriminator, "discriminator_optimizer": self._discriminator.optimizer}
+        if self.regularizer is not None:
+            parts["regularizer"] = self.regularizer
+        return parts
+
+    def _penalty(self, output: Tensor) -> Tensor | float:
+        if self.regularizer is None:
+            return 0.0
+        return self.regularizer(output) if self.regularizer._capture is None else self.regularizer()
+
+    def _discriminator_for(self, source: Tensor, target: Tensor) -> "_Discriminator":
+        width = source.shape[1] if self._discriminator is None else self._discriminator.width
+        if source.shape[1] != width or target.shape[1] != width:
+            raise ValueError(
+                f"Expected {width} features an input, got {source.shape[1]} from the source and {target.shape[1]} "
+                "from the target. Resize all inputs to one size, or end the encoder with a pooling layer."
+            )
+        if self._discriminator is None:
+            self._discriminator = self._new_discriminator(width)
+        return self._discriminator
+
+    def _new_discriminator(self, width: int) -> "_Discriminator":
+        return _Discriminator(width, self._hidden, self._seed, like=self._trained[0], adam=self._adam)
+
+
+def _discriminator_loss(on_source: Tensor, on_target: Tensor) -> Tensor:
+    """ADDA's L_advD, halved: tell the domains apart, with equal weight however large their batches are."""
+    return (_loss_as(_SOURCE, on_source) + _loss_as(_TARGET, on_target)) / 2
+
+
+def _encoder_loss(on_target: Tensor) -> Tensor:
+    """ADDA's L_advM, with inverted labels: have target features taken for source features."""
+    return _loss_as(_SOURCE, on_target)
+
+
+def _loss_as(domain: int, logits: Tensor) -> Tensor:
+    return cross_entropy(logits, torch.full((len(logits),), domain, device=logits.device))
+
+
+class _Discriminator(nn.Module):
+    def __init__(self, width: int, hidden: Sequence[int], seed: int, *, like: Tensor, adam: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.width, self._dtype = width, torch.promote_types(like.dtype, torch.float32)
+        generator = torch.Generator().manual_seed(derive_seed(seed, "adda"))
+        layers: list[nn.Module] = []
+        for inputs, outputs in pairwise([width, *hidden, 2]):
+            linear = nn.utils.skip_init(nn.Linear, inputs, outputs)
+            nn.init.xavier_uniform_(linear.weight, generator=generator)
+            nn.init.zeros_(linear.bias)
+            layers += [linear, nn.ReLU()]
+        self.layers = nn.Sequential(*layers[:-1]).to(like.device, self._dtype)
+        self.optimizer = torch.optim.Adam(self.parameters(), **adam)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.layers(features.to(self._dtype))
+
+
+def _trainable_parameters(encoder: nn.Module) -> list[nn.Parameter]:
+    if not isinstance(encoder, nn.Module):
+        raise TypeError(f"Adda takes a torch.nn.Module as its encoder, not {type(encoder).__name__}.")
+    if isinstance(encoder, DistributedDataParallel):
+        raise TypeError("Adda runs in one process, and its ranks' discriminators would drift. Pass `encoder.module`.")
+    trained = [parameter for parameter in encoder.parameters() if parameter.requires_grad]
+    if not trained:
+        raise ValueError("The encoder has no parameter that requires a gradient. Unfreeze the layers to adapt.")
+    return trained
+
+
+def _flattened(output: Any, domain: str) -> Tensor:
+    if not isinstance(output, Tensor):
+        raise TypeError(
+            f"The encoder must return a tensor, not {type(output).__name__}. Wrap it in a module that does."
+        )
+    if output.ndim < 2 or output.numel() == 0:
+        raise ValueError(f"Expected a non-empty batch of {domain} features, (batch, ...), got {tuple(output.shape)}.")
+    return output.flatten(1)
