@@ -1,0 +1,53 @@
+"""Logs the regularizers of a LightningModule.
+
+The term and the checkpoint need no adapter: keep the regularizer as an attribute and add `self.reg()` to the loss.
+"""
+
+import functools
+import importlib.util
+from typing import Any
+
+from uniform_prior.adapters._hosts import import_host
+from uniform_prior.regularizer import UniformityRegularizer
+
+__all__ = ["UniformityMonitor"]  # noqa: F822  (built on first use, by __getattr__)
+
+
+class _Monitor:
+    """A callback that logs `stats()` of each regularizer in the module, as `<attribute name>/<statistic>`."""
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._names = [name for name, part in pl_module.named_modules() if isinstance(part, UniformityRegularizer)]
+        if not self._names:
+            raise ValueError(
+                f"{type(pl_module).__name__} holds no UniformityRegularizer. Keep it as an attribute, as in "
+                "self.reg = UniformityRegularizer(self.backbone), which also puts its state in the checkpoint."
+            )
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if _is_logging_step(trainer, pl_module):
+            for name in self._names:
+                stats = pl_module.get_submodule(name).stats()
+                pl_module.log_dict({f"{name}/{key}": value for key, value in stats.items()})
+
+
+def _is_logging_step(trainer: Any, pl_module: Any) -> bool:
+    """`stats()` waits for the device, so it is read only when Lightning is about to write."""
+    # Under manual optimization global_step counts every optimizer's steps, and tells nothing about logging.
+    if trainer.should_stop or not pl_module.automatic_optimization:
+        return True
+    return trainer.log_every_n_steps > 0 and trainer.global_step % trainer.log_every_n_steps == 0
+
+
+@functools.cache
+def __getattr__(name: str) -> Any:
+    if name != "UniformityMonitor":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # Lightning ships under two names, and each one's Trainer accepts only its own Callback.
+    packages = [
+        package
+        for package in ("lightning.pytorch", "pytorch_lightning")
+        if importlib.util.find_spec(package.partition(".")[0])
+    ]
+    bases = [import_host(package, extra="lightning").Callback for package in packages or ["lightning"]]
+    return type(name, (_Monitor, *bases), {"__module__": __name__, "__doc__": _Monitor.__doc__})

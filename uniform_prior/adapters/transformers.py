@@ -1,0 +1,131 @@
+"""A Hugging Face `Trainer` that adds the regularizer's term, logs it and checkpoints its state."""
+
+import functools
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from uniform_prior.adapters._hosts import import_host
+from uniform_prior.pooling import NoTokensError
+from uniform_prior.regularizer import UniformityRegularizer
+
+__all__ = ["UniformityTrainer"]  # noqa: F822  (built on first use, by __getattr__)
+
+_STATE_FILE = "uniformity_regularizer.pt"
+_Trainer: Any = object  # stands for transformers.Trainer, which __getattr__ puts behind the class below
+
+
+class _Regularized(_Trainer):
+    """`transformers.Trainer` with two more keyword arguments.
+
+    `regularizer` is hooked on a layer of the model. `mask_key` names the batch's padding mask for that layer;
+    batches without it, and every batch under `None`, are pooled whole.
+    To extend another trainer, derive from both: `class Mine(UniformityTrainer, Seq2SeqTrainer)`.
+    """
+
+    def __init__(
+        self, *args: Any, regularizer: UniformityRegularizer, mask_key: str | None = "attention_mask", **kwargs: Any
+    ) -> None:
+        if not isinstance(regularizer, UniformityRegularizer) or regularizer._capture is None:
+            raise TypeError(
+                "regularizer= must be a UniformityRegularizer on a layer of the model, "
+                "as in UniformityRegularizer(model.base_model)."
+            )
+        self.regularizer = regularizer
+        self.mask_key = mask_key
+        super().__init__(*args, **kwargs)
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        task_loss = functools.partial(
+            super().compute_loss, model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
+        )
+        if not torch.is_grad_enabled():
+            return task_loss()
+        mask, scale = self._padding_mask(inputs), self._scale_of_task_loss(model, inputs, num_items_in_batch)
+        result = task_loss()
+        try:
+            term = self.regularizer(mask=mask)
+        except NoTokensError:  # already pooled, by the model or by the user's pool=
+            term = self.regularizer()
+        loss = result[0] if return_outputs else result
+        loss = loss + scale * term.to(loss.device)
+        return (loss, *result[1:]) if return_outputs else loss
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:  # a training entry, not an evaluation or the closing summary
+            logs.update({f"uniformity/{key}": value for key, value in self.regularizer.stats().items()})
+        super().log(logs, *args, **kwargs)
+
+    def _padding_mask(self, inputs: Any) -> torch.Tensor | None:
+        if self.mask_key not in (None, "attention_mask") and self.mask_key not in inputs:
+            raise KeyError(f"mask_key={self.mask_key!r} is not in the batch, which holds {', '.join(inputs)}.")
+        return inputs.get(self.mask_key)
+
+    def _scale_of_task_loss(self, model: nn.Module, inputs: Any, count: Any) -> float:
+        """What `compute_loss` returns, as a multiple of the batch's mean loss. The term gets the same factor."""
+        shared = 1 / getattr(self, "current_gradient_accumulation_steps", 1)
+        declared = getattr(self, "loss_is_scaled_for_ga", None)
+        if declared or (declared is None and self.compute_loss_func is not None):
+            return shared
+        if count is None or not self.model_accepts_loss_kwargs:
+            return 1.0
+        if self.args.gradient_accumulation_steps * self.args.world_size * max(self.args.n_gpu, 1) == 1:
+            return 1.0
+        if not hasattr(self, "_scale_if_count_is_ignored"):
+            self._scale_if_count_is_ignored = self._measure_scale(model, inputs, count)
+        return self._scale_if_count_is_ignored or shared
+
+    def _measure_scale(self, model: nn.Module, inputs: Any, count: Any) -> int | None:
+        """The task loss's factor if the model ignores `num_items_in_batch`, and None if it divides by it.
+
+        The Trainer trusts any model with `**kwargs` to divide. BERT and many others do not, so their loss is summed
+        over the accumulated batches and the devices. Only running the model tells the two kinds apart.
+        """
+        compute_loss, device = super().compute_loss, self.args.device
+
+        def loss_given(count: Any) -> float:
+            devices = [] if device.type == "cpu" else [device]
+            with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type):
+                return compute_loss(model, dict(inputs), num_items_in_batch=count).mean().item()
+
+        training = model.training
+        model.eval()
+        mean, scaled, doubled = loss_given(None), loss_given(count), loss_given(2 * count)
+        model.train(training)
+        torch.clear_autocast_cache()  # it would serve weights that were cast without gradients
+        return round(scaled / mean) if mean and math.isclose(scaled, doubled, rel_tol=0.01) else None
+
+    # The state travels with the optimizer's: callbacks are never told which checkpoint a run resumes from.
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self.args.should_save:
+            torch.save(self.regularizer.state_dict(), Path(output_dir, _STATE_FILE))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is None:
+            return
+        path = Path(checkpoint, _STATE_FILE)
+        if path.is_file():
+            self.regularizer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+        else:
+            warnings.warn(
+                f"{path} is missing, so the regularizer starts afresh. The checkpoint was saved without the "
+                "regularizer, or with save_only_model=True.",
+                stacklevel=2,
+            )
+
+
+@functools.cache
+def __getattr__(name: str) -> Any:
+    if name != "UniformityTrainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import_host("accelerate", extra="transformers")
+    trainer = import_host("transformers", extra="transformers").Trainer
+    return type(name, (_Regularized, trainer), {"__module__": __name__, "__doc__": _Regularized.__doc__})
