@@ -74,7 +74,8 @@ class Pooling:
             output = _main_tensor(output)
         if not isinstance(output, Tensor):
             return type(output).__name__
-        if output.dim() >= 4 and output.is_floating_point() and self.pool in ("auto", "mean", "channels_last"):
+        sound_maps = output.dim() >= 4 and output.is_floating_point() and output.numel() > 0
+        if sound_maps and self.pool in ("auto", "mean", "channels_last"):
             axis = self.layout.map_axis(output) if self.pool == "auto" else (1 if self.pool == "mean" else -1)
             if axis is not None:
                 space = range(2, output.dim()) if axis == 1 else range(1, output.dim() - 1)

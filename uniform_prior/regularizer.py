@@ -19,7 +19,7 @@ from uniform_prior.divergences.base import Divergence
 from uniform_prior.layout import Layout
 from uniform_prior.pooling import MaskError, Pool, Pooling
 from uniform_prior.prior import PriorSampler, check_prior
-from uniform_prior.state import Shapes, State, derive_seed
+from uniform_prior.state import Shapes, State, derive_seed, stored_names
 
 Mask = Tensor | Sequence[Tensor] | None
 
@@ -172,6 +172,12 @@ class UniformityRegularizer(nn.Module):
     def _set_state(self, state: State) -> None:
         self._state = state
         self._shapes.update({name: (tensor.shape, tensor.dtype) for name, tensor in state.learned.items()})
+
+    def __getattr__(self, name: str) -> Any:
+        # torch.distributed.checkpoint looks up each key of a state dict as an attribute.
+        if "_state" in vars(self) and name in stored_names(self._divergence):
+            return self._state.to_tensors(self._divergence, self._shapes)[name]
+        return super().__getattr__(name)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, tensor in self._state.to_tensors(self._divergence, self._shapes).items():

@@ -50,7 +50,7 @@ class State:
         if self.width not in (0, width):
             raise ValueError(
                 f"The features' width changed from {self.width} to {width}. Use one regularizer for each layer, "
-                "load only states saved for this layer, and choose a pool= whose width does not follow the input's size."
+                "load only states saved for it, and choose a pool= whose width does not follow the input's size."
             )
         learned = self.learned if self.width else divergence.initial_state(width, _generator(self.seed))
         learned = {name: _beside(features, tensor) for name, tensor in learned.items()}

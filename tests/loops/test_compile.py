@@ -1,0 +1,129 @@
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+from support import Net, assert_close_state, batch, regularizer, train
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def trained(wrap, steps=6, device="cpu", **options):
+    """Skips every third step, validates with gradients on, and runs the layer twice on odd steps."""
+    torch.manual_seed(0)
+    model = Net().to(device)
+    reg = regularizer(model.body, **options)
+    wrapped = wrap(model)
+
+    def extra_loss(step, images):
+        second_view = wrapped(images * 2).mean() if step % 2 else 0
+        return second_view + (reg() if step % 3 else 0)
+
+    for step in range(steps):
+        train(wrapped, extra_loss, [step], torch.optim.SGD(model.parameters(), lr=0.1), device)
+        wrapped.eval()(batch(99, device=device)[0])
+        wrapped.train()
+    return torch.nn.ModuleList([model, reg])
+
+
+@pytest.mark.parametrize(
+    ("backend", "device"),
+    [
+        ("eager", "cpu"),
+        ("aot_eager", "cpu"),
+        ("inductor", "cpu"),
+        pytest.param("inductor", "cuda", marks=pytest.mark.cuda),
+    ],
+)
+def test_fullgraph_gives_the_same_result_from_one_graph_a_mode(backend, device):
+    counter = CompileCounterWithBackend(backend)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        compiled = trained(lambda model: torch.compile(model, backend=counter, fullgraph=True), device=device)
+        assert_close_state(compiled, trained(lambda model: model, device=device), 1e-4)
+    assert counter.frame_count == 2
+
+
+def test_many_skipped_steps_cause_no_recompiling_and_leave_nothing():
+    model = Net()
+    reg = regularizer(model.body)
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    train(compiled, lambda *_: 0, range(150))
+    images = batch(0)[0]
+    compiled(images)
+    torch.testing.assert_close(reg(), regularizer()(model.features(images)))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{"source": "input"}, {"pool": "flatten"}, {"pool": lambda maps: maps.amax((2, 3))}], ids=str
+)
+def test_fullgraph_with_other_sources_and_pools(options):
+    compiled = trained(lambda model: torch.compile(model, backend="aot_eager", fullgraph=True), 3, **options)
+    assert_close_state(compiled, trained(lambda model: model, 3, **options), 1e-4)
+
+
+def compile_the_layer(model):
+    model.body.compile(backend="aot_eager", fullgraph=True)
+    return model
+
+
+class CheckpointAround(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, images):
+        return checkpoint(lambda images: self.model(images).sin().asin(), images, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        compile_the_layer,
+        lambda model: CheckpointAround(torch.compile(model, backend="aot_eager")),
+        lambda model: torch.compile(CheckpointAround(model), backend="aot_eager"),
+    ],
+    ids=["one layer", "checkpoint outside", "checkpoint inside"],
+)
+def test_partly_compiled_and_checkpointed(wrap):
+    assert_close_state(trained(wrap), trained(lambda model: model), 1e-4)
+
+
+def test_a_compiled_step_may_call_the_regularizer():
+    model = Net()
+    reg, explicit = regularizer(model.body), regularizer()
+    step = torch.compile(lambda images: model(images).sum() + reg(), backend="aot_eager")
+    for seed in range(3):
+        images = batch(seed)[0]
+        loss = step(images)
+        with reg.paused():
+            torch.testing.assert_close(loss, model(images).sum() + explicit(model.features(images)))
+        loss.backward()
+
+
+def test_a_hook_added_after_compiling_is_detected_and_the_remedy_works():
+    model = Net()
+    compiled = torch.compile(model, backend="aot_eager")
+    images = batch(0)[0]
+    compiled(images)
+    reg = regularizer(model.body)
+    compiled(images)
+    with pytest.raises(RuntimeError, match=r"torch\.compiler\.reset\(\)"):
+        reg()
+    torch.compiler.reset()
+    compiled(images)
+    torch.testing.assert_close(reg(), regularizer()(model.features(images)))
+
+
+def test_export_leaves_the_regularizer_out():
+    model = Net()
+    reg = regularizer(model.body)
+    images = batch(0)[0]
+    exported = torch.export.export(model, (images,)).module()
+    with pytest.raises(RuntimeError, match="never ran"):
+        reg()
+    torch.testing.assert_close(exported(images), model(images))

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from scipy import stats
+from torch.distributions import Beta, Exponential, Laplace, Normal, Uniform
+
+from uniform_prior import UniformityRegularizer
+from uniform_prior.prior import PriorSampler, open_interval
+
+
+@pytest.mark.parametrize(
+    "prior", [Uniform(-1.0, 1.0), Normal(0.0, 5**0.5), Laplace(1.0, 2.0), Exponential(3.0)], ids=str
+)
+def test_samples_follow_the_prior(prior):
+    samples = PriorSampler(prior, seed=1).sample_like(torch.empty(100, 50))
+    assert stats.kstest(prior.cdf(samples).flatten().numpy(), "uniform").pvalue > 0.01
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_gaussian_is_finite_at_both_ends(dtype):
+    ends = torch.tensor([0.0, 1.0], dtype=dtype)
+    assert Normal(0.0, 1.0).icdf(ends).isinf().all()
+    assert Normal(0.0, 1.0).icdf(open_interval(ends)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("prior", "cause"),
+    [
+        ("uniform", "with an icdf"),
+        (Uniform, "with an icdf"),
+        (Beta(1.0, 2.0), "does not implement icdf"),
+        (Normal(torch.zeros(3), 1.0), r"scalar, but has shape \(3,\)"),
+        (Normal(0.0, float("inf")), "not finite"),
+    ],
+    ids=str,
+)
+def test_a_bad_prior_is_refused_at_once(prior, cause):
+    with pytest.raises((TypeError, ValueError), match=f"{cause}.*Pass a scalar"):
+        UniformityRegularizer(prior=prior)
