@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
+
+.PHONY: demo test test-full lint bench
+
+demo: $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/demo.py $(ARGS)
+
+test: $(VENV)/.dev
+	$(PYTEST) $(ARGS)
+
+test-full: $(VENV)/.dev
+	$(PYTEST) -m "slow or not slow" $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+BENCHMARKS := $(filter-out demo report,$(basename $(notdir $(wildcard benchmarks/*.py))))
+ifneq ($(filter bench,$(MAKECMDGOALS)),)
+ifeq ($(filter $(NAME),$(BENCHMARKS)),)
+$(error Name a benchmark, as in `make bench NAME=zsda_digits ARGS="--scale smoke"`. There are: $(BENCHMARKS))
+endif
+endif
+
+bench: $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/$(NAME).py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp an extra. torchmeta caps torch below 1.10, so it comes without its dependencies.
+$(VENV)/.benchmarks $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-deps torchmeta==1.8.0
+	touch $@
