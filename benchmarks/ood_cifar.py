@@ -1,0 +1,173 @@
+"""CIFAR-10 under shifts, rotations and scaling that training never shows: Table 5 of Uniform Priors.
+
+The paper draws new distortions for each model. Here they are drawn once, so every model sees the same test images.
+It gives no training recipe, so all variants share one untuned recipe of ours, and the last weights are scored.
+"feature L2" is our control, which shows how much of a gain comes from merely keeping the features small.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import affine_grid, cross_entropy, grid_sample
+
+from common import data
+from common.harness import Batches, Benchmark, Cell, Claim, Options, Run, main
+from uniform_prior import UniformityRegularizer
+
+FULL_WIDTH = 64
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The defaults are the `paper` scale."""
+
+    architecture: str = "ResNet-18"
+    width: int = FULL_WIDTH  # of the first stage; each later stage doubles it
+    steps: int = 35_000  # 100 epochs
+    batch: int = 128
+    lr: float = 3e-3
+    weight_decay: float = 0.05
+    scored_images: int | None = None  # None takes all
+    uniformity: float = 0.0
+    feature_l2: float = 0.0
+    shift: float = 4.0  # these three are the limits of section 4.5: pixels, degrees, and a share of the size
+    rotation: float = 30.0
+    scaling: float = 0.25
+
+
+TIMM_NAMES = {"ResNet-18": "resnet18", "WideResNet-50": "wide_resnet50_2", "ResNeXt-50": "resnext50_32x4d"}
+VARIANTS: dict[str, dict[str, Any]] = {"none": {}, "uniformity": {"uniformity": 0.1}, "feature L2": {"feature_l2": 0.1}}
+SCALES = {
+    "smoke": Settings(width=2, steps=2, batch=16, scored_images=50),
+    "cpu": Settings(width=16, steps=1100),
+    "paper": Settings(),
+}
+
+
+def cells(options: Options) -> Iterator[Cell]:
+    cifar = data.load("cifar10", options.data)
+    for architecture in TIMM_NAMES:
+        settings = replace(SCALES[options.scale], architecture=architecture)
+        departures = f"our recipe, as the paper gives none: {settings.steps:,} AdamW steps of {settings.batch} images"
+        if settings.width != FULL_WIDTH:
+            departures += f"; stages 1/{FULL_WIDTH // settings.width} as wide"
+        yield Cell(name=architecture, data=[cifar], settings=settings, variants=VARIANTS, departures=departures)
+
+
+def network(settings: Settings, classes: int) -> nn.Module:
+    """The standard network with its ImageNet stem, from random weights. A narrower ResNeXt has fewer groups."""
+    import timm  # slow to import
+
+    width = settings.width
+    shape: dict[str, Any] = {"channels": (width, 2 * width, 4 * width, 8 * width)}
+    if settings.architecture == "ResNeXt-50":
+        shape |= {"cardinality": width // 2, "base_width": 4 * FULL_WIDTH // width}
+    return timm.create_model(TIMM_NAMES[settings.architecture], num_classes=classes, **shape)
+
+
+def draw_distortions(count: int, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
+    """Shifts (right, down), angles and zooms, from a seed of their own."""
+    draws = 2 * torch.rand(count, 4, generator=torch.Generator().manual_seed(0)) - 1
+    return settings.shift * draws[:, :2], settings.rotation * draws[:, 2], 1 + settings.scaling * draws[:, 3]
+
+
+def distort(images: Tensor, shifts: Tensor, degrees: Tensor, zooms: Tensor) -> Tensor:
+    """Turn each square uint8 image clockwise and zoom it about its centre, then shift it. The gaps are black."""
+    cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
+    inverse = torch.stack([cos, sin, -sin, cos], 1).view(-1, 2, 2) / zooms.view(-1, 1, 1)
+    offsets = -inverse @ (2 * shifts / images.shape[-1]).unsqueeze(2)
+    grid = affine_grid(torch.cat([inverse, offsets], 2), list(images.shape), align_corners=False)
+    return grid_sample(images.float(), grid, align_corners=False).round().to(torch.uint8)
+
+
+def inputs(pixels: Tensor) -> Tensor:
+    return (pixels - 127.5) / 64
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, split: data.ImageSet, device: torch.device) -> float:
+    """In percent."""
+    model.eval()
+    guesses = torch.cat([model(inputs(pixels.to(device))).argmax(1) for pixels in split.images.split(500)])
+    model.train()
+    return 100 * int((guesses.cpu() == split.labels).sum()) / len(split)
+
+
+def hold_out(split: data.ImageSet) -> tuple[data.ImageSet, data.ImageSet]:
+    """Nine tenths to train on and a tenth to validate, the same for every run. Convergence is judged on the tenth."""
+    order = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))
+    return split.take(order[len(split) // 10 :]), split.take(order[: len(split) // 10])
+
+
+def learning_rate(step: int, settings: Settings) -> float:
+    """A warm-up over a twentieth of the steps, under a cosine that falls to zero."""
+    return settings.lr * min(1, 20 * (step + 1) / settings.steps) * (1 + math.cos(math.pi * step / settings.steps)) / 2
+
+
+def train(model: nn.Module, training: data.ImageSet, validation: data.ImageSet, run: Run[Settings]) -> None:
+    settings: Settings = run.settings
+    # Mirror images are the only augmentation: the usual random crops are the very shifts that the test holds back.
+    pixels = torch.cat([training.images, training.images.flip(-1)]).to(run.device)
+    labels = training.labels.repeat(2).to(run.device)
+    batches = Batches(len(labels), settings.batch, seed=run.seed, device=run.device)
+    *stages, pool, head = model.children()
+    encoder = nn.Sequential(*stages, pool)
+    reg = UniformityRegularizer(pool, weight=settings.uniformity, seed=run.seed) if settings.uniformity else None
+    optimizer = torch.optim.AdamW(model.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True)
+
+    def step(index: int) -> Tensor:
+        features = encoder(inputs(pixels[batches[index]]))
+        loss = task_loss = cross_entropy(head(features), labels[batches[index]])
+        if reg is not None:
+            loss = loss + reg()
+        if settings.feature_l2:
+            loss = loss + settings.feature_l2 * features.square().mean()
+        optimizer.param_groups[0]["lr"] = learning_rate(index, settings)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return task_loss
+
+    state = {"model": model, "optimizer": optimizer, "reg": reg}
+    run.fit(step, steps=settings.steps, state=state, validate=lambda: accuracy(model, validation, run.device))
+
+
+def run(run: Run[Settings]) -> dict[str, float]:
+    training, validation = hold_out(run.data[0]["train"])
+    scored = slice(10 if run.dry_run else run.settings.scored_images)
+    validation, test = validation.take(scored), run.data[0]["test"].take(scored)
+    model = network(run.settings, len(training.class_names)).to(run.device)
+    if run.settings.width >= 16:  # faster, but with fewer channels torch's CPU kernel for the shortcuts can crash
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    train(model, training, validation, run)
+    distorted = replace(test, images=distort(test.images, *draw_distortions(len(test), run.settings)))
+    return {"accuracy": accuracy(model, distorted, run.device), "clean_accuracy": accuracy(model, test, run.device)}
+
+
+TABLE_5 = {"ResNet-18": (35.6, 41.3), "WideResNet-50": (39.6, 43.9), "ResNeXt-50": (40.1, 43.8)}
+
+BENCHMARK = Benchmark(
+    name="ood_cifar",
+    title="CIFAR-10 under shifts, rotations and scaling",
+    cells=cells,
+    run=run,
+    metrics={
+        "accuracy": "Accuracy on distorted test images (%)",
+        "clean_accuracy": "Accuracy on plain test images (%)",
+    },
+    paper={
+        (cell, variant): figure
+        for cell, figures in TABLE_5.items()
+        for variant, figure in zip(("none", "uniformity"), figures, strict=True)
+    },
+    claims=[Claim("Table 5", cell, "uniformity", "none") for cell in TABLE_5],
+)
+
+if __name__ == "__main__":
+    main(BENCHMARK)
