@@ -1,5 +1,6 @@
 """Small models and comparisons that the regularizer's tests share."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -76,3 +77,7 @@ def run(*command, cwd=ROOT, env=None):
 def torchrun(script, *arguments, ranks=2):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     return run(*launcher, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", script, *arguments)
+
+
+def code_blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
