@@ -91,7 +91,7 @@ def _require_downloaded(file_id: str, root: str, filename: str | None = None, md
         problem = f"does not have the MD5 sum {md5}" if path.is_file() else "is missing"
         raise RuntimeError(
             f"{path} {problem}, and torchmeta can no longer download from Google Drive. Save "
-            f"https://drive.google.com/file/d/{file_id} under that name, then run again with download=True to unpack it."
+            f"https://drive.google.com/file/d/{file_id} under that name, and download=True will unpack it."
         )
 
 
