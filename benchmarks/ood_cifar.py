@@ -144,7 +144,7 @@ def run(run: Run[Settings]) -> dict[str, float]:
     validation, test = validation.take(scored), run.data[0]["test"].take(scored)
     model = network(run.settings, len(training.class_names)).to(run.device)
     if run.settings.width >= 16:  # faster, but with fewer channels torch's CPU kernel for the shortcuts can crash
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     train(model, training, validation, run)
     distorted = replace(test, images=distort(test.images, *draw_distortions(len(test), run.settings)))
     return {"accuracy": accuracy(model, distorted, run.device), "clean_accuracy": accuracy(model, test, run.device)}

@@ -24,7 +24,7 @@ def describe(known: Known, files: Files, samples: list[Sample]) -> tuple[str, bo
 
 def _cub_edition(known: Known, files: Files, images: int) -> tuple[str, int]:
     """The editions share their class names, and a folder's name proves nothing, so 2011 needs its count or its list."""
-    if images == known.images or files.named(r"image_class_labels\.txt"):
+    if images == known.images or (files.named(r"image_class_labels\.txt") and images != _CUB_2010_IMAGES):
         return known.title, known.images
     if images == _CUB_2010_IMAGES or any("2010" in root.name for root in files.roots):
         return "CUB-200 (2010)", _CUB_2010_IMAGES

@@ -85,7 +85,9 @@ def _downloaded(known: Known, root: Path | None) -> list[Path]:
     absent = f"{known.title} is not in {root}" if root else f"{known.title} was not found"
     place = root / known.folder if root and root.is_dir() else f"a folder named {known.folder}, and pass that as --data"
     if not paths:
-        raise DataMissing(f"{absent}, and has no public download. Put a copy (see docs/data.md) in {place}.")
+        raise DataMissing(
+            f"{absent}, and has no stable address to fetch from. Put a copy (see docs/data.md) in {place}."
+        )
     listed = "".join(f"\n  {download.url} (MD5 {download.md5})" for download in known.downloads)
     if root and any(walk(root)):
         raise DataMissing(f"{absent}. Run without a data folder to download it, or put these in {place}:{listed}")
