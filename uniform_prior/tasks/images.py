@@ -1,0 +1,109 @@
+"""Reading a few images at a time from whatever data set the user has. Labels are ignored."""
+
+import random
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from uniform_prior.tasks.randomness import borrowed_global_state, draw_seed
+
+_IMAGE_KEYS = ("image", "pixel_values", "img", "x")
+
+
+class ImageSource:
+    """A tensor of images, a map-style data set or a torchmeta data set, as one sequence of images."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._items = _as_sequence(dataset)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def choose(self, count: int, generator: torch.Generator) -> list[int]:
+        """Distinct positions in random order, in memory that does not grow with the data set."""
+        return random.Random(draw_seed(generator)).sample(range(len(self)), count)
+
+    def read(self, positions: Sequence[int], generator: torch.Generator) -> Tensor:
+        """The images as floats; `uint8` is scaled to [0, 1]."""
+        with borrowed_global_state(draw_seed(generator)):
+            if isinstance(self._items, Tensor):
+                images = self._items[list(positions)].detach()
+            else:
+                images = _stack([_image_of(self._items[position]) for position in positions])
+        if not images.is_floating_point():
+            return images / 255 if images.dtype == torch.uint8 else images.to(torch.get_default_dtype())
+        finite = images.isfinite().reshape(len(images), -1).all(1)
+        if not finite.all():
+            position = positions[finite.tolist().index(False)]
+            raise ValueError(f"Image {position} of the data set holds NaN or infinity. Mend it or its transform.")
+        return images
+
+    def draw(self, count: int, generator: torch.Generator) -> Tensor:
+        return self.read(self.choose(count, generator), generator)
+
+
+class _AllClasses:
+    """The images of a torchmeta `ClassDataset`, class after class, with its class augmentations."""
+
+    def __init__(self, classes: Any) -> None:
+        self._classes = classes
+        sizes = [len(classes[index]) for index in range(classes.num_classes)]
+        self._starts = [0, *accumulate(sizes * (len(classes) // max(len(sizes), 1)))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, position: int) -> Any:
+        index = bisect_right(self._starts, position) - 1
+        return self._classes[index][position - self._starts[index]]
+
+
+def _as_sequence(dataset: Any) -> Any:
+    if hasattr(dataset, "sample_task"):
+        dataset = getattr(dataset, "dataset", None)
+        if not hasattr(dataset, "class_augmentations"):
+            raise TypeError("This torchmeta data set has tasks but no classes of images. Pass one such as Omniglot.")
+    if hasattr(dataset, "class_augmentations"):
+        return _AllClasses(dataset)
+    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if not indexable or isinstance(dataset, IterableDataset | str | bytes | Mapping):
+        raise TypeError(
+            "dataset must be a tensor of images, a torch Dataset with a length and an index, or a torchmeta data set, "
+            f"but is a {type(dataset).__name__}. For a DataLoader, pass its .dataset; for a folder, an ImageFolder."
+        )
+    if isinstance(dataset, Tensor) and dataset.dim() < 2:
+        raise ValueError(f"A tensor of images must be (images, C, H, W), but has shape {tuple(dataset.shape)}.")
+    return dataset
+
+
+def _image_of(item: Any) -> Tensor:
+    if isinstance(item, Mapping):
+        key = next((key for key in _IMAGE_KEYS if key in item), None)
+        if key is None:
+            raise TypeError(f"The data set's items have the keys {list(item)}. Name the image one of {_IMAGE_KEYS}.")
+        item = item[key]
+    elif isinstance(item, tuple | list) and item:
+        item = item[0]
+    if isinstance(item, Tensor):
+        return item.detach()
+    if hasattr(item, "__array__") and hasattr(item, "copy"):
+        return torch.as_tensor(item.copy())  # a flipped or read-only array cannot be shared
+    raise TypeError(
+        f"The data set's images must be tensors or arrays, but one is a {type(item).__name__}. "
+        "Give the data set a transform that ends in ToTensor()."
+    )
+
+
+def _stack(images: list[Tensor]) -> Tensor:
+    kinds = {f"{tuple(image.shape)} {image.dtype}" for image in images}
+    if len(kinds) > 1:
+        raise ValueError(
+            f"The data set's images differ in shape or type: {', '.join(sorted(kinds)[:3])}. "
+            "Give it a transform that resizes them and fixes their channels."
+        )
+    return torch.stack(images)

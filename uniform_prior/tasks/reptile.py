@@ -1,0 +1,243 @@
+"""Reptile (Nichol et al., 2018), with the paper's weighted meta-step."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uniform_prior._checks import is_count, is_integer, is_number, require
+from uniform_prior._distributed import average_over_ranks, from_first_rank, rank, world_size
+from uniform_prior.tasks.randomness import generator_from, permutation
+
+FORMAT_VERSION = 1
+
+
+class Reptile:
+    """Meta-trains a classifier in place, on found or labelled tasks.
+
+    Under `torchrun` the meta-batch is all ranks' batches together. Every rank creates it and calls `step` equally
+    often, on a model that is not wrapped in DDP; all start from the first rank's weights and stay identical.
+
+    Args:
+        model: Returns logits. It runs in whichever of train and eval mode it is in.
+        optimizer: The learners'. Its state persists from task to task. The default is Adam at 1e-3 without momentum.
+        inner_steps: A learner's steps on one task.
+        inner_batch: Images in each of them.
+        step_size: How far the model moves towards the learners' mean.
+        total_steps: If given, the step size falls linearly to 0 over this many meta-steps.
+        regularizer: Its `regularizer()` is added to each inner loss, such as a `UniformityRegularizer` on a layer.
+        seed: Of the order in which learners see their images.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        optimizer: torch.optim.Optimizer | None = None,
+        inner_steps: int = 5,
+        inner_batch: int = 10,
+        step_size: float = 1.0,
+        total_steps: int | None = None,
+        regularizer: Callable[[], Tensor] | None = None,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(model, nn.Module) or isinstance(model, nn.parallel.DistributedDataParallel):
+            raise TypeError(f"model must be a plain nn.Module, not a {type(model).__name__}: Reptile joins the ranks.")
+        require(is_count(inner_steps), "inner_steps", inner_steps, "a positive integer")
+        require(is_count(inner_batch), "inner_batch", inner_batch, "a positive integer")
+        require(is_number(step_size) and 0 < step_size <= 1, "step_size", step_size, "above 0 and at most 1")
+        require(total_steps is None or is_count(total_steps), "total_steps", total_steps, "a positive integer or None")
+        require(regularizer is None or callable(regularizer), "regularizer", regularizer, "callable or None")
+        require(is_integer(seed), "seed", seed, "an integer")
+        self.model, self.regularizer = model, regularizer
+        self.optimizer = optimizer or torch.optim.Adam(model.parameters(), lr=1e-3, betas=(0.0, 0.999))
+        self._inner_steps, self._inner_batch = inner_steps, inner_batch
+        self._step_size, self._total_steps = step_size, total_steps
+        self._seed, self._steps = int(seed), 0
+        if world_size() > 1:
+            self._assign(from_first_rank(self._weights()))
+
+    @property
+    def step_size(self) -> float:
+        """That of the next meta-step."""
+        return self._step_size * (1 if self._total_steps is None else 1 - self._steps / self._total_steps)
+
+    def step(self, batch: Mapping[str, Any]) -> Tensor:
+        """One meta-step on `batch["train"]`, weighted by `batch["value"]` if there is one.
+
+        Returns:
+            The mean cross-entropy of this rank's learners.
+        """
+        if self._steps == self._total_steps:
+            raise RuntimeError(f"All {self._total_steps} meta-steps are taken. Raise total_steps to train for longer.")
+        start = self._weights()
+        inputs, targets, values = (part.to(start.device) for part in _unpack(batch))
+        first_task = self._first_task(len(inputs), start.device)
+        weighted_change, losses = torch.zeros_like(start), []
+        with self._undone_on_error():
+            for task, (images, labels, value) in enumerate(zip(inputs, targets, values, strict=True), first_task):
+                order = generator_from(self._seed, self._steps, task)
+                batches = mini_batches(len(labels), self._inner_batch, self._inner_steps, order)
+                losses.append(self._learn(images, labels, batches, self.regularizer))
+                weighted_change += value * (self._weights() - start)
+                self._assign(start)
+            self._assign(start + self.step_size * _weighted_mean(weighted_change, values))
+        self._share_optimizer_state()
+        self._steps += 1
+        return torch.stack(losses).mean()
+
+    @contextmanager
+    def adapted(self, inputs: Tensor, targets: Tensor, *, steps: int = 50, batch_size: int = 5) -> Iterator[nn.Module]:
+        """The model, fine-tuned on one task without the regularizer. Afterwards it and the optimizer are as before."""
+        require(is_count(steps), "steps", steps, "a positive integer")
+        require(is_count(batch_size), "batch_size", batch_size, "a positive integer")
+        _unpack({"train": (inputs[None], targets[None])})
+        device, restore = self._tensors()[0].device, self._snapshot()
+        try:
+            with getattr(self.regularizer, "paused", nullcontext)():
+                batches = mini_batches(len(targets), batch_size, steps, generator_from(self._seed, "adapted"))
+                self._learn(inputs.to(device), targets.to(device), batches, None)
+                yield self.model
+        finally:
+            restore()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The model and the regularizer have their own."""
+        optimizer = self.optimizer.state_dict()
+        return {"version": FORMAT_VERSION, "seed": self._seed, "steps": self._steps, "optimizer": optimizer}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("version") != FORMAT_VERSION or set(state) != set(self.state_dict()):
+            raise ValueError(
+                f"Expected the state_dict of a Reptile in format {FORMAT_VERSION}, but got the keys "
+                f"{list(state)[:6]} in format {state.get('version')}. Load it with the release that saved it."
+            )
+        if self._total_steps is not None and state["steps"] > self._total_steps:
+            raise ValueError(f"The saved run took {state['steps']} meta-steps. Raise total_steps above that.")
+        self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
+        self._seed, self._steps = state["seed"], state["steps"]
+
+    @torch.enable_grad()
+    def _learn(self, images: Tensor, labels: Tensor, batches: Tensor, extra: Callable[[], Tensor] | None) -> Tensor:
+        """Eq. 6: the learner ψ trains on the task's labels. Returns its mean loss."""
+        losses, classes = [], int(labels.max()) + 1
+        for rows in batches.to(images.device):
+            logits = self.model(images[rows])
+            _check_logits(logits, classes)
+            loss = F.cross_entropy(logits, labels[rows])
+            self.optimizer.zero_grad()
+            (loss if extra is None else loss + extra()).backward()
+            self.optimizer.step()
+            losses.append(loss.detach())
+        self.optimizer.zero_grad()
+        return torch.stack(losses).mean()
+
+    def _tensors(self) -> list[Tensor]:
+        """What a learner changes: running statistics are averaged just as weights are."""
+        return [tensor for tensor in (*self.model.parameters(), *self.model.buffers()) if tensor.is_floating_point()]
+
+    def _weights(self) -> Tensor:
+        weights = torch.cat([tensor.detach().flatten() for tensor in self._tensors()])
+        return weights.to(torch.promote_types(weights.dtype, torch.float32))
+
+    @torch.no_grad()
+    def _assign(self, weights: Tensor) -> None:
+        tensors = self._tensors()
+        for tensor, part in zip(tensors, weights.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+    def _snapshot(self) -> Callable[[], None]:
+        """Returns the function that puts the model and the optimizer back as they are now."""
+        tensors = [(tensor, tensor.detach().clone()) for tensor in (*self.model.parameters(), *self.model.buffers())]
+        states = {parameter: copy.deepcopy(state) for parameter, state in self.optimizer.state.items()}
+
+        def restore() -> None:
+            for tensor, saved in tensors:
+                tensor.detach().copy_(saved)
+            self.optimizer.state.clear()
+            self.optimizer.state.update(states)
+
+        return restore
+
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        restore = self._snapshot()
+        try:
+            yield
+        except BaseException:
+            restore()
+            raise
+
+    def _first_task(self, tasks: int, device: torch.device) -> int:
+        """Where this rank's tasks begin in the meta-batch."""
+        if world_size() == 1:
+            return 0
+        counts = torch.zeros(world_size(), dtype=torch.int64, device=device)
+        counts[rank()] = tasks
+        dist.all_reduce(counts)
+        if self.regularizer is not None and (counts != tasks).any():
+            raise ValueError(
+                f"The ranks have {counts.tolist()} tasks, but they train the regularizer together at every inner step. "
+                "Give every rank the same number."
+            )
+        return int(counts[: rank()].sum())
+
+    def _share_optimizer_state(self) -> None:
+        """So that any one rank's checkpoint resumes them all."""
+        if world_size() == 1:
+            return
+        for parameter in (parameter for group in self.optimizer.param_groups for parameter in group["params"]):
+            for _, value in sorted(self.optimizer.state.get(parameter, {}).items()):
+                if isinstance(value, Tensor) and value.is_floating_point():
+                    value.copy_(average_over_ranks(value.to(parameter.device).contiguous()))
+
+
+def mini_batches(images: int, size: int, steps: int, generator: torch.Generator) -> Tensor:
+    """(steps, size) rows. As in Reptile's own code, they run through one shuffle of the images after another."""
+    shuffles = [permutation(images, generator) for _ in range(-(-steps * size // images))]
+    return torch.cat(shuffles)[: steps * size].view(steps, size)
+
+
+def _weighted_mean(weighted_change: Tensor, values: Tensor) -> Tensor:
+    """Eq. 10, less θ: the mean of ψ - θ over the tasks of all ranks, with their values normalised to sum to 1."""
+    sums = average_over_ranks(torch.cat([weighted_change, values.sum().to(weighted_change).view(1)]))
+    if not sums.isfinite().all():
+        raise FloatingPointError(
+            "A learner's weights became NaN or infinite, so the meta-step was not taken. "
+            "Check the images, or lower the optimizer's rate."
+        )
+    return sums[:-1] / sums[-1]
+
+
+def _unpack(batch: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+    train = batch.get("train") if isinstance(batch, Mapping) else None
+    if not isinstance(train, tuple | list) or len(train) != 2 or not all(isinstance(part, Tensor) for part in train):
+        raise TypeError(
+            'A batch must be {"train": (inputs, targets)}, as BatchMetaDataLoader gives it, or a DataLoader with '
+            "collate_fn=tasks.collate."
+        )
+    inputs, targets = train
+    if targets.dim() != 2 or inputs.shape[:2] != targets.shape or not targets.numel():
+        raise ValueError(
+            "Expected inputs (tasks, images, ...) and targets (tasks, images), neither empty, but got "
+            f"{tuple(inputs.shape)} and {tuple(targets.shape)}."
+        )
+    if targets.is_floating_point() or targets.min() < 0:
+        raise ValueError("Targets must be integer classes counted from 0.")
+    values = torch.as_tensor(batch.get("value", [1.0] * len(targets))).flatten()
+    if len(values) != len(targets) or not (values.isfinite() & (values > 0)).all():
+        raise ValueError(f"Expected a positive value for each of {len(targets)} tasks, but got {values.tolist()}.")
+    return inputs, targets.long(), values
+
+
+def _check_logits(logits: object, classes: int) -> None:
+    if not isinstance(logits, Tensor) or logits.dim() != 2 or logits.shape[1] < classes:
+        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ValueError(
+            f"The task has {classes} classes, but the model returned {found}. Give it a linear head of width {classes}."
+        )

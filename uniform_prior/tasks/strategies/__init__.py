@@ -1,0 +1,1 @@
+"""Ways of giving unlabelled images their labels, one a file."""

@@ -1,0 +1,66 @@
+"""What the sampler asks of a strategy, and what it gets back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from uniform_prior.tasks.images import ImageSource
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The kind of task that is wanted.
+
+    Attributes:
+        per_class: Exactly this many images of each class, or None for a whole batch of `pool_size` images.
+        seed: The sampler's own: the same for all tasks, epochs and ranks.
+    """
+
+    source: ImageSource
+    model: nn.Module | None
+    encoder: bool
+    ways: int
+    per_class: int | None
+    pool_size: int
+    seed: int
+
+    def even_labels(self) -> Tensor:
+        """0, 1, ..., ways - 1, 0, 1, ... for each image of a task."""
+        count = self.pool_size if self.per_class is None else self.ways * self.per_class
+        return torch.arange(count, device="cpu") % self.ways
+
+
+@dataclass(frozen=True)
+class Task:
+    images: Tensor
+    labels: Tensor
+    value: float = 1.0
+
+
+@dataclass(frozen=True)
+class Rejection:
+    reason: str
+    remedy: str
+
+
+class Strategy(ABC):
+    """Immutable settings: one object may serve many samplers.
+
+    Attributes:
+        reads_model: Whether tasks depend on the live model, which a loader's worker does not have.
+        attempts: How often the sampler asks for one task before it gives up.
+    """
+
+    reads_model = False
+    attempts = 1
+
+    def images_needed(self, request: Request) -> int:
+        """The fewest images that the data set must hold."""
+        return len(request.even_labels())
+
+    @abstractmethod
+    def propose(self, request: Request, generators: Sequence[torch.Generator]) -> Sequence[Task | Rejection]:
+        """One attempt for each generator, which draws from that generator alone."""

@@ -1,0 +1,105 @@
+"""Divergent Search (Tan and Kainz, 2020): its settings, and which of its results become tasks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from uniform_prior._checks import is_count, is_integer, is_number, require
+from uniform_prior.tasks.archive import Archive
+from uniform_prior.tasks.balance import most_confident
+from uniform_prior.tasks.randomness import borrowed_global_state
+from uniform_prior.tasks.search import Search
+from uniform_prior.tasks.strategies.base import Rejection, Request, Strategy, Task
+
+_UNCHANGED = Rejection(
+    "no mutation changed a prediction", "Check that the model's output depends on its input and its weights."
+)
+_WORTHLESS = Rejection(
+    "the value was not positive: the index matched the teacher as well as the robustness copy did",
+    "Check that the images differ, then raise pool_size or attempts, lower index_lr, or pass quality=False.",
+)
+_COLLAPSED = Rejection(
+    "the teacher gave a class too few images", "Pass balanced=True, or take the whole batch with shots=None."
+)
+_DIVERGED = Rejection("the teacher's output became NaN", "Lower teacher_lr.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DivergentSearch(Strategy):
+    """A teacher seeks labels that the model's features cannot express, but that a copy of the model can learn.
+
+    Args:
+        steps: Of the teacher, the index and the robustness copy.
+        teacher_lr: Adam's rate for Eq. 4.
+        index_lr: Adam's rate for Eq. 3.
+        robustness_lr: Adam's rate for Eq. 8.
+        dropout: The share of the teacher's features that Eq. 8 drops.
+        quality: False keeps every task at value 1 and trains no robustness copy: the paper's "diversity only".
+        balanced: Spreads the teacher's labels evenly over the classes.
+        new_head: Draws the teacher's head anew after the mutation.
+        attempts: Searches for one task before the sampler gives up.
+    """
+
+    steps: int = 20
+    teacher_lr: float = 1e-3
+    index_lr: float = 1e-3
+    robustness_lr: float = 1e-3
+    dropout: float = 0.5
+    quality: bool = True
+    balanced: bool = True
+    new_head: bool = True
+    attempts: int = 30
+
+    reads_model = True
+
+    def __post_init__(self) -> None:
+        for name in ("teacher_lr", "index_lr", "robustness_lr"):
+            rate = getattr(self, name)
+            require(is_number(rate) and rate > 0, name, rate, "a positive number")
+        for name in ("quality", "balanced", "new_head"):
+            require(isinstance(getattr(self, name), bool), name, getattr(self, name), "True or False")
+        enough_steps = is_integer(self.steps) and self.steps >= self.quality
+        require(enough_steps, "steps", self.steps, "a positive integer, or 0 with quality=False")
+        require(is_number(self.dropout) and 0 <= self.dropout < 1, "dropout", self.dropout, "at least 0 and below 1")
+        require(is_count(self.attempts), "attempts", self.attempts, "a positive integer")
+
+    @classmethod
+    def literal(cls, *, quality: bool = True) -> "DivergentSearch":
+        """The equations as printed. Its teacher tends to give all images one class, which only `shots=None` accepts."""
+        return cls(quality=quality, balanced=False, new_head=False)
+
+    def images_needed(self, request: Request) -> int:
+        return request.pool_size
+
+    def propose(self, request: Request, generators: Sequence[torch.Generator]) -> list[Task | Rejection]:
+        assert request.model is not None
+        # The search trains copies, whatever mode the user's loop is in.
+        with torch.inference_mode(False), torch.enable_grad():
+            pools = [request.source.draw(request.pool_size, generator) for generator in generators]
+            device = next(request.model.parameters(), pools[0]).device
+            with torch.autocast(device.type, enabled=False), borrowed_global_state(request.seed):
+                archive = Archive(request.model, pools[0][:4], ways=request.ways, encoder=request.encoder)
+                scores, values, mutated = Search(self, archive, torch.stack(pools), generators).run()
+        return [
+            self._judge(request, *found)
+            for found in zip(pools, scores.cpu(), values.tolist(), mutated.tolist(), strict=True)
+        ]
+
+    def _judge(self, request: Request, pool: Tensor, scores: Tensor, value: float, mutated: bool) -> Task | Rejection:
+        if not mutated:
+            return _UNCHANGED
+        if scores.isnan().any():
+            return _DIVERGED
+        if value <= 0:
+            return _WORTHLESS
+        labels = scores.argmax(1)
+        if not self.balanced:
+            if request.per_class is None:
+                return Task(pool, labels, value)
+            if labels.bincount(minlength=request.ways).min() < request.per_class:
+                return _COLLAPSED
+            scores = scores.masked_fill(labels[:, None] != torch.arange(request.ways, device="cpu"), -torch.inf)
+        rows, labels = most_confident(scores, request.per_class or len(pool))
+        return Task(pool[rows], labels, value)
