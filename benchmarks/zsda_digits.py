@@ -51,7 +51,7 @@ SUBSETS = {"MNIST": 2000, "USPS": 1800}  # ADDA's protocol between these two; fr
 PAIRS = [("MNIST", "USPS"), ("USPS", "MNIST"), ("SVHN", "MNIST")]
 
 # For each scale: LeNet's settings, ResNet-18's, and ADDA's steps.
-SMOKE = Settings(resnet_width=4, steps=10, batch=16, test_images=100)
+SMOKE = Settings(resnet_width=4, steps=20, batch=16, test_images=100)
 SCALES = {
     "smoke": (SMOKE, replace(SMOKE, backbone=RESNET, steps=3), 5),
     "cpu": (Settings(steps=3000, batch=64), Settings(RESNET, resnet_width=16, steps=3000, batch=32), 2000),
@@ -207,6 +207,7 @@ BENCHMARK = Benchmark(
         *(Claim("Table 1", cell, "N(0, 10)", "N(0, 0.1)") for cell in TABLE_1),  # a wider prior transfers better
         *(Claim("Table 1", cell, "uniformity", "N(0, 10)") for cell in TABLE_1),  # and the uniform one best
     ],
+    revision=2,
 )
 
 if __name__ == "__main__":
