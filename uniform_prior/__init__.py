@@ -2,5 +2,6 @@
 
 from uniform_prior.divergences.adversarial import Adversarial
 from uniform_prior.regularizer import UniformityRegularizer
+from uniform_prior.tasks import DivergentTaskSampler, Reptile
 
-__all__ = ["Adversarial", "UniformityRegularizer"]
+__all__ = ["Adversarial", "DivergentTaskSampler", "Reptile", "UniformityRegularizer"]
