@@ -61,7 +61,7 @@ class Adda:
         self._optimizer = torch.optim.Adam(self._trained, lr=lr, betas=betas)
         self._discriminator: _Discriminator | None = None
 
-    def step(self, source: Any, target: Any) -> dict[str, Tensor]:
+    def step(self, source: Tensor, target: Tensor) -> dict[str, Tensor]:
         """Update the encoder and the discriminator on a batch of inputs from each domain.
 
         Returns `encoder_loss` (without the regularizer), `discriminator_loss` and `discriminator_accuracy`. They are
@@ -69,11 +69,17 @@ class Adda:
         """
         if not torch.is_grad_enabled():
             raise RuntimeError("Adda.step() trains, so it needs gradients. Call it outside no_grad and inference_mode.")
+        _check_batch(source, "source")
+        _check_batch(target, "target")
         with torch.no_grad():
-            source_features = _flattened(self.source_encoder(source), "source")
+            source_features = _flattened(self.source_encoder(source))
+            if target.shape[1:] != source.shape[1:]:
+                # Found here, a wrong size leaves nothing behind in the encoder or the regularizer.
+                _check_width(_flattened(self.source_encoder(target[:1])), source_features.shape[1])
+        discriminator = self._discriminator or self._new_discriminator(source_features.shape[1])
+        _check_width(source_features, discriminator.width)
         output = self.encoder(target)
-        target_features = _flattened(output, "target")
-        discriminator = self._discriminator_for(source_features, target_features)
+        target_features = _flattened(output)
 
         # Autocast would go on serving its cached copy of the weights after they have been updated.
         with torch.autocast(target_features.device.type, enabled=False):
@@ -82,6 +88,7 @@ class Adda:
             discriminator_loss, encoder_loss = _discriminator_loss(on_source, on_target), _encoder_loss(on_target)
         total = encoder_loss + self._penalty(output)
 
+        self._discriminator = discriminator
         discriminator.zero_grad()
         self._optimizer.zero_grad()
         discriminator_loss.backward(inputs=list(discriminator.parameters()), retain_graph=True)
@@ -146,17 +153,6 @@ class Adda:
             return 0.0
         return self.regularizer(output) if self.regularizer._capture is None else self.regularizer()
 
-    def _discriminator_for(self, source: Tensor, target: Tensor) -> "_Discriminator":
-        width = source.shape[1] if self._discriminator is None else self._discriminator.width
-        if source.shape[1] != width or target.shape[1] != width:
-            raise ValueError(
-                f"Expected {width} features an input, got {source.shape[1]} from the source and {target.shape[1]} "
-                "from the target. Resize all inputs to one size, or end the encoder with a pooling layer."
-            )
-        if self._discriminator is None:
-            self._discriminator = self._new_discriminator(width)
-        return self._discriminator
-
     def _new_discriminator(self, width: int) -> "_Discriminator":
         return _Discriminator(width, self._hidden, self._seed, like=self._trained[0], adam=self._adam)
 
@@ -204,11 +200,22 @@ def _trainable_parameters(encoder: nn.Module) -> list[nn.Parameter]:
     return trained
 
 
-def _flattened(output: Any, domain: str) -> Tensor:
-    if not isinstance(output, Tensor):
-        raise TypeError(
-            f"The encoder must return a tensor, not {type(output).__name__}. Wrap it in a module that does."
+def _check_batch(batch: object, domain: str) -> None:
+    if not isinstance(batch, Tensor):
+        raise TypeError(f"Pass the {domain} batch as one tensor, without its labels, not as a {type(batch).__name__}.")
+    if batch.ndim == 0 or batch.numel() == 0:
+        raise ValueError(f"Expected a non-empty {domain} batch, got the shape {tuple(batch.shape)}.")
+
+
+def _check_width(features: Tensor, width: int) -> None:
+    if features.shape[1] != width:
+        raise ValueError(
+            f"The encoder's output changed from {width} to {features.shape[1]} features an input. "
+            "Resize the inputs of both domains to one size, or end the encoder with a pooling layer."
         )
-    if output.ndim < 2 or output.numel() == 0:
-        raise ValueError(f"Expected a non-empty batch of {domain} features, (batch, ...), got {tuple(output.shape)}.")
-    return output.flatten(1)
+
+
+def _flattened(output: object) -> Tensor:
+    if not isinstance(output, Tensor):
+        raise TypeError(f"The encoder returned a {type(output).__name__}. Wrap it in a module that returns a tensor.")
+    return output.reshape(len(output), -1)
