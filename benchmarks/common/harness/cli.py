@@ -50,7 +50,7 @@ def _run(benchmark: Benchmark, options: Options, argv: Sequence[str]) -> Results
     if options.rank == 0:
         print(f"Runs: {len(jobs)}, of which finished: {len(jobs) - remaining}. Workers: {options.workers}", flush=True)
     starts_workers = options.rank == 0 and not options.under_torchrun
-    with other_workers(min(options.workers, remaining) - 1 if starts_workers else 0, argv, options):
+    with other_workers(min(options.workers, remaining) - 1 if starts_workers else 0, benchmark, argv, options):
         work(jobs, file, options)
 
     wanted = {job.id for job in jobs}

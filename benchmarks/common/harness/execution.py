@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from common.harness import environment
-from common.harness.definition import Options
+from common.harness.definition import Benchmark, Options
 from common.harness.jobs import Job, plain
 from common.harness.options import WORKER_VARIABLE
 from common.harness.randomness import seed_everything
@@ -116,12 +116,13 @@ def _reproducible(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def other_workers(count: int, argv: Sequence[str], options: Options) -> Iterator[None]:
+def other_workers(count: int, benchmark: Benchmark, argv: Sequence[str], options: Options) -> Iterator[None]:
     """Run the same command `count` more times for as long as the block lasts."""
-    command = [sys.executable, sys.argv[0], *argv, "--workers", str(options.workers)]
     workers = [
         subprocess.Popen(
-            command, stdin=subprocess.PIPE, env={**os.environ, WORKER_VARIABLE: str(rank), "OMP_NUM_THREADS": "1"}
+            [sys.executable, _script_of(benchmark), *argv, "--workers", str(options.workers)],
+            stdin=subprocess.PIPE,
+            env={**os.environ, WORKER_VARIABLE: str(rank), "OMP_NUM_THREADS": "1"},
         )
         for rank in range(1, count + 1)
     ]
@@ -131,6 +132,14 @@ def other_workers(count: int, argv: Sequence[str], options: Options) -> Iterator
         for worker in workers:
             worker.kill()
             worker.communicate()
+
+
+def _script_of(benchmark: Benchmark) -> str:
+    for module in list(sys.modules.values()):
+        names = getattr(module, "__dict__", {})
+        if names.get("BENCHMARK") is benchmark and "__file__" in names:
+            return names["__file__"]
+    raise ValueError("Workers start from a script that keeps its benchmark in `BENCHMARK`. Pass --workers 1.")
 
 
 def end_with_parent() -> None:

@@ -127,7 +127,9 @@ class Run(Generic[S]):
                 builder: Run[S] = Run(self._job, folder / "checkpoints")
                 builder.seed = key.get("seed", 0) if isinstance(key, Mapping) else 0
                 seed_everything(builder.seed)
+                started = builder._started
                 save_checkpoint(folder / "value.pt", {"value": build(builder), "stages": builder.stages})
+                self._started -= started - builder._started  # the time of earlier attempts
                 for checkpoint in folder.glob("checkpoints/*"):
                     checkpoint.unlink()
         seed_everything(self.seed)  # restores `torch.initial_seed()` too

@@ -71,12 +71,13 @@ def claims_table(benchmark: Benchmark, found: Iterable[Finding]) -> str:
     for finding in found:
         claim = finding.claim
         metric = f" ({benchmark.metrics.get(claim.metric, claim.metric)})" if claim.metric else ""
+        share = "" if claim.relative_gain is None else f" ({claim.relative_gain:+.0%})"
         lines.append(
             [
                 claim.source,
                 finding.cell,
                 f"{claim.variant} against {claim.baseline}{metric}",
-                _number(finding.paper_gain, "+.2f"),
+                _number(finding.paper_gain, "+.2f") + share,
                 _difference(finding.difference),
                 finding.scale,
                 finding.verdict + (f": {finding.reason}" if finding.reason else ""),

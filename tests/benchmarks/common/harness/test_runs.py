@@ -187,6 +187,7 @@ def test_a_gpu_defaults_to_the_paper_scale(tmp_path):
         (["--workers", "two"], "at least 1"),
         (["--device", "cuda:99"], "This machine has: cpu"),
         (["--only", "nothing"], "fast: decay"),
+        (["--workers", "2"], "Pass --workers 1"),
         (["--report"], "holds no results"),
     ],
 )
