@@ -1,0 +1,53 @@
+"""Conv-4, from torchmeta's modules."""
+
+from collections import OrderedDict
+
+import torch
+from torch import Tensor, nn
+
+from uniform_prior.adapters.torchmeta import load
+
+BLOCKS = 4
+
+
+def conv4(in_channels: int, width: int, *, running_statistics: bool = True, dropout: float = 0.0) -> nn.Module:
+    """Four blocks of convolution, batch norm, pooling and ReLU, flattened.
+
+    Pooling commutes with ReLU and batch norm cancels a bias, so this is the usual block at a lower cost.
+    """
+    meta = load().modules
+    layers = []
+    for channels in (in_channels, *[width] * (BLOCKS - 1)):
+        layers += [
+            meta.MetaConv2d(channels, width, 3, padding=1, bias=False),
+            meta.MetaBatchNorm2d(width, track_running_stats=running_statistics),
+            nn.MaxPool2d(2),
+            nn.ReLU(),
+        ]
+    return meta.MetaSequential(*layers, nn.Flatten(), nn.Dropout(dropout))
+
+
+def conv4_features(width: int, side: int) -> int:
+    return width * (side // 2**BLOCKS) ** 2
+
+
+def conv4_classifier(in_channels: int, width: int, side: int, ways: int) -> nn.Module:
+    """For MAML, whose batch norm always uses the statistics of the batch."""
+    meta = load().modules
+    features = conv4(in_channels, width, running_statistics=False)
+    return meta.MetaSequential(OrderedDict(features=features, head=meta.MetaLinear(conv4_features(width, side), ways)))
+
+
+def as_input(images: Tensor) -> Tensor:
+    """uint8 `(N, C, H, W)` as floats in [0, 1], in the layout in which convolutions and pooling run fastest."""
+    return images.to(torch.float32, memory_format=torch.channels_last).div_(255)
+
+
+@torch.no_grad()
+def embed(encoder: nn.Module, images: Tensor, device: torch.device) -> Tensor:
+    """The features of uint8 images in evaluation mode, in which they do not depend on the batch."""
+    training = encoder.training
+    encoder.eval()
+    features = torch.cat([encoder(as_input(batch.to(device))) for batch in images.split(256)])
+    encoder.train(training)
+    return features

@@ -1,0 +1,42 @@
+"""The regularizer and the controls that it is compared with."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uniform_prior import UniformityRegularizer
+
+WEIGHT = 0.1  # the paper's, for the regularizer; the controls get the same, and none is tuned
+
+
+def uniformity_alignment(features: Tensor, ways: int) -> Tensor:
+    """Wang and Isola's loss (alpha = 2, t = 2) on `(tasks, images, width)`, whose images cycle through the classes."""
+    unit = F.normalize(features, dim=-1)
+    distances = 2 - 2 * unit @ unit.mT
+    count = features.shape[1]
+    position = torch.arange(count, device=features.device)
+    gap = position[:, None] - position
+    # Each image is at distance zero from itself, which adds nothing to the sum over its class.
+    alignment = (distances * (gap % ways == 0)).sum((1, 2)) / (count * (count // ways - 1))
+    uniformity = (((-2 * distances).exp() * (gap != 0)).sum((1, 2)) / (count * (count - 1))).log()
+    return (alignment + uniformity).mean()
+
+
+class Penalty(nn.Module):
+    """The weighted term called `name`, on features whose last axis is their width."""
+
+    def __init__(self, name: str | None, *, seed: int, ways: int = 0) -> None:
+        super().__init__()
+        self.name, self.ways = name, ways
+        self.regularizer = UniformityRegularizer(weight=WEIGHT, seed=seed) if name == "uniformity" else None
+
+    def forward(self, features: Tensor) -> Tensor | float:
+        if self.regularizer is not None:
+            return self.regularizer(features.flatten(0, -2))
+        if self.name == "uniformity-alignment":
+            return WEIGHT * uniformity_alignment(features, self.ways)
+        if self.name == "feature L2":
+            return WEIGHT * features.square().mean()
+        if self.name is not None:
+            raise ValueError(f"Unknown penalty {self.name!r}.")
+        return 0.0
