@@ -244,7 +244,7 @@ def test_every_family(family):
     # Only the head needs a graph, and the gradient at the trunk's output tells which features were read.
     with torch.no_grad():
         trunk = model.forward_features(images)
-    leaves = [leaf.requires_grad_() for leaf in (trunk if isinstance(trunk, list | tuple) else [trunk])]
+    leaves = [leaf.normal_().requires_grad_() for leaf in (trunk if isinstance(trunk, list | tuple) else [trunk])]
     expected = strong()(model.forward_head(trunk, pre_logits=True))
     reg = attach(model, **STRONG)
     model.forward_head(trunk)

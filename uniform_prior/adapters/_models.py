@@ -20,5 +20,5 @@ def refuse_placement(options: dict[str, Any]) -> None:
     for name in ("layer", "source"):
         if name in options:
             raise TypeError(
-                f"attach() chooses {name}= itself. To choose it yourself, call UniformityRegularizer(layer, source=...)."
+                f"attach() chooses {name}= itself. To choose it, call UniformityRegularizer(layer, source=...)."
             )
