@@ -76,7 +76,11 @@ class Reptile:
         if self._steps == self._total_steps:
             raise RuntimeError(f"All {self._total_steps} meta-steps are taken. Raise total_steps to train for longer.")
         start = self._weights()
-        inputs, targets, values = (part.to(start.device) for part in _unpack(batch))
+        try:
+            inputs, targets, values = (part.to(start.device) for part in _unpack(batch))
+        except (TypeError, ValueError):
+            _task_counts(0, start.device)  # or the other ranks would wait for this one
+            raise
         first_task = self._first_task(len(inputs), start.device)
         weighted_change, losses = torch.zeros_like(start), []
         with self._undone_on_error():
@@ -175,17 +179,15 @@ class Reptile:
 
     def _first_task(self, tasks: int, device: torch.device) -> int:
         """Where this rank's tasks begin in the meta-batch."""
-        if world_size() == 1:
-            return 0
-        counts = torch.zeros(world_size(), dtype=torch.int64, device=device)
-        counts[rank()] = tasks
-        dist.all_reduce(counts)
-        if self.regularizer is not None and (counts != tasks).any():
+        counts = _task_counts(tasks, device)
+        if 0 in counts:
+            raise ValueError(f"Another rank, {counts.index(0)}, got a bad batch: see its error.")
+        if self.regularizer is not None and len(set(counts)) > 1:
             raise ValueError(
-                f"The ranks have {counts.tolist()} tasks, but they train the regularizer together at every inner step. "
+                f"The ranks have {counts} tasks, but they train the regularizer together at every inner step. "
                 "Give every rank the same number."
             )
-        return int(counts[: rank()].sum())
+        return sum(counts[: rank()])
 
     def _share_optimizer_state(self) -> None:
         """So that any one rank's checkpoint resumes them all."""
@@ -201,6 +203,16 @@ def mini_batches(images: int, size: int, steps: int, generator: torch.Generator)
     """(steps, size) rows. As in Reptile's own code, they run through one shuffle of the images after another."""
     shuffles = [permutation(images, generator) for _ in range(-(-steps * size // images))]
     return torch.cat(shuffles)[: steps * size].view(steps, size)
+
+
+def _task_counts(tasks: int, device: torch.device) -> list[int]:
+    """Of every rank."""
+    if world_size() == 1:
+        return [tasks]
+    counts = torch.zeros(world_size(), dtype=torch.int64, device=device)
+    counts[rank()] = tasks
+    dist.all_reduce(counts)
+    return counts.tolist()
 
 
 def _weighted_mean(weighted_change: Tensor, values: Tensor) -> Tensor:

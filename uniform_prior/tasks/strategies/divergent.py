@@ -18,11 +18,12 @@ _UNCHANGED = Rejection(
 )
 _WORTHLESS = Rejection(
     "the value was not positive: the index matched the teacher as well as the robustness copy did",
-    "Check that the images differ, then raise pool_size or attempts, lower index_lr, or pass quality=False.",
+    "Raise pool_size or attempts, lower index_lr, or pass quality=False.",
 )
 _COLLAPSED = Rejection(
     "the teacher gave a class too few images", "Pass balanced=True, or take the whole batch with shots=None."
 )
+_ALIKE = Rejection("fewer images differed than there are classes", "Check the data set and its transform.")
 _DIVERGED = Rejection("the teacher's output became NaN", "Lower teacher_lr.")
 
 
@@ -88,6 +89,8 @@ class DivergentSearch(Strategy):
         ]
 
     def _judge(self, request: Request, pool: Tensor, scores: Tensor, value: float, mutated: bool) -> Task | Rejection:
+        if not _has_distinct(pool, request.ways):
+            return _ALIKE
         if not mutated:
             return _UNCHANGED
         if scores.isnan().any():
@@ -103,3 +106,14 @@ class DivergentSearch(Strategy):
             scores = scores.masked_fill(labels[:, None] != torch.arange(request.ways, device="cpu"), -torch.inf)
         rows, labels = most_confident(scores, request.per_class or len(pool))
         return Task(pool[rows], labels, value)
+
+
+def _has_distinct(images: Tensor, count: int) -> bool:
+    """Balancing would otherwise deal copies of one image into classes."""
+    distinct: list[Tensor] = []
+    for image in images:
+        if not any(torch.equal(image, other) for other in distinct):
+            distinct.append(image)
+        if len(distinct) == count:
+            return True
+    return False

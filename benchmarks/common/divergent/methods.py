@@ -1,0 +1,49 @@
+"""Where each method's pre-training tasks come from."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from common.divergent.augmentation import low_augmentation
+from common.divergent.classes import labelled_tasks, with_labels
+from common.divergent.settings import META_BATCH, WAYS, Settings
+from uniform_prior.tasks import DivergentSearch, DivergentTaskSampler, FixedRandomLabels, RandomLabels, Umtra
+from uniform_prior.tasks.randomness import generator_from
+
+MetaBatches = Callable[[int], Mapping[str, Any]]
+
+
+def meta_batches(settings: Settings, classes: Tensor, model: nn.Module, seed: int) -> MetaBatches:
+    """From a meta-step's number to its batch."""
+    if settings.method == "supervised":
+        return lambda step: {
+            "train": with_labels(
+                labelled_tasks(classes, META_BATCH, settings.train_shots, generator_from("supervised", seed, step))
+            )
+        }
+    search = DivergentSearch(
+        steps=settings.search_steps,
+        quality=settings.quality,
+        balanced=settings.balanced,
+        new_head=settings.new_head,
+        attempts=100,  # half a million tasks meet rare runs of rejections
+    )
+    strategy, shots = {
+        "search": (search, settings.kept_shots),
+        "random labels": (RandomLabels(), settings.kept_shots),
+        "fixed labels": (FixedRandomLabels(), settings.kept_shots),
+        "umtra": (Umtra(low_augmentation), settings.train_shots),
+    }[settings.method]
+    tasks = DivergentTaskSampler(
+        classes.flatten(0, 1),
+        model,
+        ways=WAYS,
+        shots=shots,
+        test_shots=0,
+        num_tasks=settings.tasks,
+        strategy=strategy,
+        seed=seed,
+        pool_size=None if settings.method == "umtra" else settings.pool_size,
+    )
+    return lambda step: tasks.collate(tasks.__getitems__(range(step * META_BATCH, (step + 1) * META_BATCH)))

@@ -1,0 +1,43 @@
+"""Everything on which a result depends."""
+
+from dataclasses import dataclass
+
+WAYS = 5
+META_BATCH = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """
+    Attributes:
+        method: "none", "search", "random labels", "fixed labels", "umtra" or "supervised".
+        tasks: Of pre-training, the same for every method.
+        train_shots: Images a class in a supervised or UMTRA task.
+        pool_size: Images in one search.
+        kept_shots: Of these, how many a class the learner gets; None gives it the whole batch. Random labels follow it.
+        evaluation_batch: In 5-shot fine-tuning. 1-shot always takes 5.
+        queries: A class in each evaluation task. They are classified five at a time, one of each class.
+        curve_tasks: Evaluation tasks for each point of the curve; 0 draws none.
+        splits: "validate" scores the validation classes and no others. "test" trains on the training classes and
+            scores them and the test classes. "paper" adds the validation classes to whichever the paper does.
+    """
+
+    dataset: str
+    side: int
+    method: str = "none"
+    tasks: int
+    train_shots: int
+    inner_steps: int
+    pool_size: int
+    kept_shots: int | None
+    search_steps: int = 20
+    quality: bool = True
+    balanced: bool = True
+    new_head: bool = True
+    evaluation_tasks: int
+    evaluation_steps: int = 50
+    evaluation_batch: int
+    queries: int
+    transductive: bool
+    curve_tasks: int
+    splits: str
