@@ -28,6 +28,18 @@ RIVALS: dict[str, dict[str, Any]] = {
 CONTROL: dict[str, dict[str, Any]] = {"feature L2": {"penalty": "feature L2"}}
 ALL = PAIR | RIVALS | CONTROL
 
+CPU_CELLS: dict[tuple[str, str], tuple[dict[str, Any], dict[str, Any]]] = {
+    ("CIFAR-FS", "matching"): (ALL, {"width": 32, "tasks": 4, "queries": 5, "schedule": Schedule(steps=2000, lr=3e-3)}),
+    ("Omniglot", "prototypical"): (
+        PAIR | CONTROL,
+        {"training_ways": 60, "tasks": 1, "queries": 1, "schedule": Schedule(steps=1500, lr=5e-3)},
+    ),
+    ("Omniglot", "MAML"): (
+        PAIR,
+        {"width": 32, "tasks": 8, "queries": 3, "schedule": Schedule(steps=1200, lr=5e-3), "validation_tasks": 100},
+    ),
+}
+
 # Accuracy: the paper gives Omniglot and Double MNIST as error rates. Cells missing from our copy of it are left out.
 FIGURES: dict[tuple[str, int, str], dict[str, float]] = {
     ("CIFAR-FS", 1, "MAML"): {"plain": 52.1, "UR": 52.9},
@@ -71,7 +83,8 @@ def cell(options: Options, dataset: str, shots: int, learner: str, variants: dic
     if shrunk:
         departures.append(
             f"{settings.width} channels at {settings.side} px; {settings.schedule.steps:,} steps of {settings.tasks} × "
-            f"{settings.training_ways} classes × {settings.shots + settings.queries} images, at a rate falling from {settings.schedule.lr:g}"
+            f"{settings.training_ways} classes × {settings.shots + settings.queries} images, "
+            f"at a rate falling from {settings.schedule.lr:g}"
         )
     if shrunk and dataset == "Omniglot":
         departures.append("only training classes are rotated")
@@ -91,14 +104,8 @@ def cells(options: Options) -> Iterator[Cell]:
         for dataset, shots, learner in PAPER_CELLS:
             yield cell(options, dataset, shots, learner, PAIR | CONTROL if learner == "MAML" else ALL)
     elif options.scale == "cpu":
-        small: dict[str, Any] = {"width": 32, "queries": 5}
-        yield cell(options, "CIFAR-FS", 1, "matching", ALL, **small, tasks=4, schedule=Schedule(steps=2000, lr=3e-3))
-        small |= {"tasks": 6, "schedule": Schedule(steps=1000, lr=3e-3), "validation_tasks": 100, "test_tasks": 1000}
-        yield cell(options, "CIFAR-FS", 1, "MAML", PAIR, **small)
-        wide: dict[str, Any] = {"training_ways": 60, "tasks": 1, "queries": 1, "rotated_splits": ("train",)}
-        yield cell(
-            options, "Omniglot", 1, "prototypical", PAIR | CONTROL, **wide, schedule=Schedule(steps=1500, lr=5e-3)
-        )
+        for (dataset, learner), (variants, shrunk) in CPU_CELLS.items():
+            yield cell(options, dataset, 1, learner, variants, rotated_splits=("train",), **shrunk)
     else:
         tiny: dict[str, Any] = {"width": 8, "side": 16, "tasks": 2, "queries": 3, "rotated_splits": ("train",)}
         tiny |= {"schedule": Schedule(steps=4, lr=1e-2), "validation_tasks": 2, "test_tasks": 10, "numbers_a_class": 20}
