@@ -1,0 +1,112 @@
+"""timm backbones, and the pretrained weights by which a result names them."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from common.dml.settings import Settings
+
+_EARLY_STAGES = ("conv1", "bn1", "act1", "maxpool", "layer1", "layer2", "layer3")
+
+
+@dataclass(frozen=True)
+class Weights:
+    label: str
+    fingerprint: str
+    file: Path | None
+
+
+def random_weights(backbone: str) -> Weights:
+    _configuration(backbone)
+    return Weights(f"{backbone.partition('.')[0]} without pretraining", "random", None)
+
+
+def published_weights(backbone: str) -> Weights:
+    configuration = _configuration(backbone)
+    repository = configuration.hf_hub_id
+    if not repository:
+        raise ValueError(f"timm publishes no weights for {backbone}. Pass --weights FILE or --random-weights.")
+    offline = os.environ.get("UNIFORM_PRIOR_OFFLINE", "0").lower() not in ("", "0", "false", "no")
+    try:
+        file = Path(hf_hub_download(repository, "model.safetensors", local_files_only=offline))
+    except Exception as error:  # the client's errors have no common base
+        raise ValueError(
+            f"Cannot get the weights of {backbone} ({type(error).__name__}). Download model.safetensors from "
+            f"https://huggingface.co/{repository} and pass --backbone {backbone} --weights FILE."
+        ) from error
+    return Weights(f"{configuration.architecture}.{configuration.tag}", _fingerprint(file), file)
+
+
+def weights_in(file: Path, settings: Settings) -> Weights:
+    """The user's own file, tried at once so that a wrong one fails before any run starts."""
+    _configuration(settings.backbone)
+    try:
+        if file.suffix != ".safetensors":  # timm would unpickle any other file
+            raise ValueError("its name must end in .safetensors")
+        safe_open(file, "pt")
+        weights = Weights(f"{settings.backbone} (from {file.name})", _fingerprint(file), file)
+        _require_loaded(_trunk(settings, weights), _trunk(settings, random_weights(settings.backbone)))
+    except (OSError, RuntimeError, SafetensorError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise ValueError(f"{file} does not hold safetensors weights of {settings.backbone}: {cause}") from error
+    return weights
+
+
+def build_backbone(settings: Settings, weights: Weights) -> Any:
+    """A model whose classifier is the embedding layer. Only that layer depends on the run's seed."""
+    model = _trunk(settings, weights)
+    model.reset_classifier(settings.embedding)
+    return model.eval()  # for good: the protocol freezes batch-norm statistics
+
+
+def has_resnet_stages(backbone: str) -> bool:
+    _configuration(backbone)
+    with torch.device("meta"):
+        return isinstance(timm.create_model(backbone), timm.models.ResNet)
+
+
+def cut_off_early_stages(resnet: Any) -> nn.Module:
+    """Return all before the last residual block, and leave `resnet` to continue from there."""
+    early = nn.Sequential(*(resnet.get_submodule(name) for name in _EARLY_STAGES), *resnet.layer4[:-1])
+    resnet.layer4 = resnet.layer4[-1]
+    for name in _EARLY_STAGES:
+        setattr(resnet, name, nn.Identity())
+    return early
+
+
+def _trunk(settings: Settings, weights: Weights) -> Any:
+    options: dict[str, Any] = {"img_size": settings.size} if _configuration(settings.backbone).fixed_input_size else {}
+    if weights.file is not None:
+        options |= {"pretrained": True, "pretrained_cfg_overlay": {"file": str(weights.file), "custom_load": False}}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return timm.create_model(settings.backbone, num_classes=0, **options)
+
+
+def _require_loaded(model: nn.Module, untrained: nn.Module) -> None:
+    """When timm drops a classifier it also stops checking that the file has the other layers."""
+    for (name, weight), initial in zip(model.named_parameters(), untrained.parameters(), strict=True):
+        if weight.ndim > 1 and weight.any() and torch.equal(weight, initial):
+            raise ValueError(f"it lacks {name}")
+
+
+def _configuration(backbone: str) -> Any:
+    try:
+        configuration = timm.get_pretrained_cfg(backbone)
+    except RuntimeError:  # a known architecture with an unknown tag
+        configuration = None
+    if configuration is None:
+        raise ValueError(f"timm has no model {backbone!r}. timm.list_pretrained() gives the names.")
+    return configuration
+
+
+def _fingerprint(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]

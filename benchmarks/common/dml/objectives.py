@@ -1,0 +1,54 @@
+"""The four losses of Table 3, with the settings of Roth et al. (2020)."""
+
+from collections.abc import Callable
+
+from pytorch_metric_learning import losses, miners, reducers
+from torch import Tensor, nn
+
+
+class Objective(nn.Module):
+    """A loss with its miner. `lr` is the rate of its own parameters: class boundaries or proxies."""
+
+    def __init__(self, loss: nn.Module, miner: nn.Module | None = None, *, lr: float = 0.0) -> None:
+        super().__init__()
+        self.loss, self.miner, self.lr = loss, miner, lr
+
+    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        return self.loss(embeddings, labels, None if self.miner is None else self.miner(embeddings, labels))
+
+
+def contrastive(classes: int, width: int) -> Objective:
+    loss = losses.ContrastiveLoss(pos_margin=0, neg_margin=1, reducer=reducers.MeanReducer())
+    return Objective(loss, _distance_weighted())
+
+
+def margin(classes: int, width: int) -> Objective:
+    loss = losses.MarginLoss(margin=0.2, beta=1.2, learn_beta=True, num_classes=classes)
+    return Objective(loss, _distance_weighted(), lr=5e-4)
+
+
+def normalised_softmax(classes: int, width: int) -> Objective:
+    # Adam's steps ignore scale, so a proxy's length sets how fast it turns: start at a linear layer's.
+    bound = width**-0.5
+    loss = losses.NormalizedSoftmaxLoss(
+        classes, width, temperature=0.05, weight_init_func=lambda proxies: nn.init.uniform_(proxies, -bound, bound)
+    )
+    return Objective(loss, lr=1e-5)
+
+
+def multi_similarity(classes: int, width: int) -> Objective:
+    # The mean leaves out anchors for which nothing was mined.
+    loss = losses.MultiSimilarityLoss(alpha=2, beta=40, base=0.5, reducer=reducers.AvgNonZeroReducer())
+    return Objective(loss, miners.MultiSimilarityMiner(epsilon=0.1))
+
+
+def _distance_weighted() -> nn.Module:
+    return miners.DistanceWeightedMiner(cutoff=0.5, nonzero_loss_cutoff=1.4)
+
+
+OBJECTIVES: dict[str, Callable[[int, int], Objective]] = {
+    "contrastive": contrastive,
+    "margin": margin,
+    "normalised softmax": normalised_softmax,
+    "multi-similarity": multi_similarity,
+}

@@ -1,0 +1,57 @@
+"""Retrieval and clustering scores in percent, and the measures of section 4.6. All take tensors on the CPU."""
+
+import math
+
+import torch
+from pytorch_metric_learning.distances import CosineSimilarity
+from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+from pytorch_metric_learning.utils.inference import CustomKNN
+from sklearn.cluster import KMeans
+from sklearn.metrics import normalized_mutual_info_score
+from torch import Tensor
+from torch.nn.functional import normalize
+
+
+def recall_at_1(embeddings: Tensor, labels: Tensor) -> float:
+    return _retrieval("precision_at_1", embeddings, labels)
+
+
+def map_at_r(embeddings: Tensor, labels: Tensor) -> float:
+    """Steadier than Recall@1 on the few validation classes."""
+    return _retrieval("mean_average_precision_at_r", embeddings, labels)
+
+
+def nmi(embeddings: Tensor, labels: Tensor) -> float:
+    """Between the classes and as many k-means clusters."""
+    if not embeddings.isfinite().all():
+        return math.nan
+    clusters = KMeans(len(labels.unique()), n_init=3, random_state=0).fit_predict(normalize(embeddings).numpy())
+    return 100 * normalized_mutual_info_score(labels.numpy(), clusters)
+
+
+def density(features: Tensor, labels: Tensor) -> float:
+    """The mean cosine distance within classes over that between class centres."""
+    classes = [features[labels == label] for label in labels.unique()]
+    within = torch.stack([_mean_cosine_distance(members) for members in classes if len(members) > 1]).mean()
+    return float(within / _mean_cosine_distance(torch.stack([members.mean(dim=0) for members in classes])))
+
+
+def spectral_decay(embeddings: Tensor) -> float:
+    """KL(uniform ‖ normalised singular values): 0 when every direction is used alike."""
+    if not embeddings.isfinite().all():
+        return math.nan
+    values = torch.linalg.svdvals(normalize(embeddings).double())
+    return float(-(len(values) * values / values.sum()).log().mean())
+
+
+def _retrieval(score: str, embeddings: Tensor, labels: Tensor) -> float:
+    if not embeddings.isfinite().all():
+        return math.nan
+    calculator = AccuracyCalculator(
+        include=(score,), k="max_bin_count", knn_func=CustomKNN(CosineSimilarity()), device=torch.device("cpu")
+    )
+    return 100 * calculator.get_accuracy(embeddings, labels)[score]
+
+
+def _mean_cosine_distance(rows: Tensor) -> Tensor:
+    return torch.pdist(normalize(rows.double())).square().mean() / 2

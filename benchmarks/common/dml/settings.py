@@ -1,0 +1,27 @@
+"""All that a metric-learning result depends on. The defaults are the paper's, from Roth et al. (2020)."""
+
+from dataclasses import dataclass
+
+BASELINE, REGULARIZED, CONTROL = "none", "uniformity", "feature L2"
+# The control tells an effect of the prior from a plain limit on the features' scale.
+VARIANTS: dict[str, dict[str, float]] = {BASELINE: {}, REGULARIZED: {"uniformity": 0.4}, CONTROL: {"feature_l2": 0.1}}
+SCHEDULES = ("none", "step", "cosine")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    loss: str = "multi-similarity"
+    backbone: str = "resnet50.tv_in1k"
+    embedding: int = 128
+    stored_size: tuple[int, int] = (256, 256)  # what crops are cut from
+    size: tuple[int, int] = (224, 224)
+    smallest_crop: float = 0.08  # as a share of the image's area
+    cached_views: int = 0  # above 0, only a ResNet's last block trains, on this many fixed crops of each image
+    batch: int = 112
+    epochs: int = 150
+    speedup: float = 1.0  # multiplies every learning rate but the discriminator's, to make up for fewer steps
+    schedule: str = "none"
+    weight_decay: float = 4e-4
+    evaluations: int = 30
+    uniformity: float = 0.0
+    feature_l2: float = 0.0

@@ -1,0 +1,135 @@
+"""The cells, claims and flags of Table 3, for either data set."""
+
+import argparse
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+from common import data
+from common.dml import backbones
+from common.dml.feature_maps import figures
+from common.dml.objectives import OBJECTIVES
+from common.dml.settings import BASELINE, REGULARIZED, SCHEDULES, VARIANTS, Settings
+from common.dml.training import train_and_score, training_classes
+from common.harness import Benchmark, Cell, Claim, Options
+
+PAPER = Settings()
+SCHEDULED, INCEPTION = "multi-similarity, scheduled", "multi-similarity, Inception/512"
+LITERATURE = {
+    SCHEDULED: replace(PAPER, schedule="step"),
+    INCEPTION: replace(PAPER, schedule="step", backbone="inception_v3.tv_in1k", embedding=512),
+}
+# Each script adds what suits its images.
+CPU = Settings(backbone="resnet18.a1_in1k", smallest_crop=0.5, cached_views=4, schedule="cosine", evaluations=10)
+SMOKE = replace(
+    CPU,
+    backbone="test_resnet",
+    embedding=16,
+    stored_size=(36, 36),
+    size=(32, 32),
+    cached_views=2,
+    batch=24,
+    epochs=2,
+    speedup=100,
+    evaluations=2,
+)
+
+
+def benchmark(
+    *, name: str, title: str, data_set: str, cpu: Settings, paper: Mapping[tuple[str, str], Mapping[str, float]]
+) -> Benchmark:
+    gain = partial(Claim, variant=REGULARIZED, baseline=BASELINE)
+    return Benchmark(
+        name=name,
+        title=title,
+        cells=partial(_cells, data_set, {"smoke": SMOKE, "cpu": cpu, "paper": PAPER}),
+        run=train_and_score,
+        metrics={
+            "recall@1": "Recall@1 (%)",
+            "nmi": "NMI (%)",
+            "density": "Density of the training features",
+            "spectral_decay": "Spectral decay of the training embeddings",
+        },
+        seeds={"smoke": 1, "cpu": 5, "paper": 5},
+        paper=paper,
+        claims=[
+            *(gain("Table 3", loss, metric=metric) for loss in OBJECTIVES for metric in ("recall@1", "nmi")),
+            *(gain("Table 3", cell, metric="recall@1") for cell in LITERATURE),
+            # The paper does not say which loss it measured; this is the one that it takes further.
+            gain("Section 4.6", "multi-similarity", metric="density", relative_gain=0.3),
+        ],
+        add_arguments=_add_arguments,
+        figures=figures,
+    )
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backbone", metavar="NAME", help="any timm model, such as inception_v3.tv_in1k")
+    parser.add_argument("--embedding", type=int, metavar="WIDTH", help="default: 128")
+    parser.add_argument("--schedule", choices=SCHEDULES, help="of the learning rate; step is x0.3 after each third")
+    weights = parser.add_mutually_exclusive_group().add_argument
+    weights("--weights", type=Path, metavar="FILE", help="the backbone's .safetensors file, instead of a download")
+    weights("--random-weights", action="store_true", help="no pretraining")
+
+
+def _cells(data_set: str, scales: Mapping[str, Settings], options: Options) -> Iterator[Cell]:
+    chosen = {
+        flag: value for flag in ("backbone", "embedding", "schedule") if (value := vars(options)[flag]) is not None
+    }
+    base = replace(scales[options.scale], **chosen)
+    if base.embedding < 2:
+        raise ValueError(f"--embedding must be at least 2, not {base.embedding}.")
+    if base.cached_views and not backbones.has_resnet_stages(base.backbone):
+        base = replace(base, cached_views=0)
+    table = {loss: replace(base, loss=loss) for loss in OBJECTIVES}
+    if options.scale == "paper" and not chosen and not options.weights:
+        table |= LITERATURE
+
+    images = data.load(data_set, options.data, size=base.stored_size)
+    if training_classes(len(images["train"].class_names)) < 2:
+        raise ValueError(f"{images.label} has too few training classes: 2 must train and 2 must validate.")
+    weights_of = cache(lambda backbone: _weights(replace(base, backbone=backbone), options))
+    for cell, settings in table.items():
+        model = f"{settings.backbone.partition('.')[0]}/{settings.embedding}"
+        schedule = "" if settings.schedule == "none" else f", {settings.schedule} schedule"
+        yield Cell(
+            name=f"{settings.loss}, {model}{schedule}",
+            data=[images, weights_of(settings.backbone)],
+            settings=settings,
+            variants=VARIANTS,
+            stands_for=cell,
+            departures=_departures(settings, cell),
+        )
+
+
+def _weights(settings: Settings, options: Options) -> backbones.Weights:
+    if options.weights:
+        return backbones.weights_in(options.weights.expanduser(), settings)
+    if options.random_weights or (options.scale == "smoke" and not options.backbone):
+        return backbones.random_weights(settings.backbone)
+    return backbones.published_weights(settings.backbone)
+
+
+def _departures(settings: Settings, cell: str) -> str:
+    notes = ["a fifth of the training classes chooses the checkpoint and does not train"]
+    if cell == INCEPTION:
+        notes.append("Inception-V3 stands in for Inception-V1 with batch norm")
+    elif (settings.backbone, settings.embedding) != (PAPER.backbone, PAPER.embedding):
+        notes.append(f"{settings.backbone}/{settings.embedding} instead of {PAPER.backbone}/{PAPER.embedding}")
+    if settings.size == PAPER.size:
+        notes.append("random crops are cut from each image's central square")
+    else:
+        notes.append("{}x{} pixels".format(*settings.size))
+    if settings.cached_views:
+        notes.append(f"only the last block trains, on {settings.cached_views} fixed crops of each image")
+    if settings.epochs != PAPER.epochs:
+        notes.append(
+            f"{settings.epochs} epochs in batches of {settings.batch}, with learning rates {settings.speedup:g} times "
+            "the paper's, while the discriminator keeps the paper's rate and so learns less than there"
+        )
+    if cell in LITERATURE:
+        notes.append("the paper does not give its schedule, so the rate falls to 0.3 of itself after each third")
+    elif settings.schedule != PAPER.schedule:
+        notes.append(f"{settings.schedule} schedule")
+    return "; ".join(notes)

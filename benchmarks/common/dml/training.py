@@ -1,0 +1,122 @@
+"""One run: train on four fifths of the training classes, stop on the other fifth, and score the test classes once."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.dml import scores
+from common.dml.backbones import build_backbone, cut_off_early_stages
+from common.dml.feature_maps import save_sample
+from common.dml.inputs import CHUNK, CachedViews, ClassBatches, Crops, Inputs, draws_of, frozen_views
+from common.dml.objectives import OBJECTIVES
+from common.dml.settings import Settings
+from common.harness import Run
+from uniform_prior.adapters.timm import attach
+
+LEARNING_RATE = 1e-5
+DRY_RUN_IMAGES = 8
+
+
+def train_and_score(run: Run[Settings]) -> dict[str, float]:
+    data, weights = run.data
+    model = build_backbone(run.settings, weights).to(run.device)
+    inputs = _inputs(run, model)
+    labels, test_labels = data["train"].labels, data["test"].labels
+    classes = training_classes(len(data["train"].class_names))
+    train(run, model, inputs["train"], labels, classes)
+
+    seen, unseen = _rows(run, labels, labels < classes), _rows(run, test_labels, test_labels >= 0)
+    labels, test_labels = labels[seen], test_labels[unseen]
+    features, embeddings = embed(model, inputs["train"], seen)
+    test_features, test_embeddings = embed(model, inputs["test"], unseen)
+    save_sample(run, train=(features, labels), test=(test_features, test_labels))
+    return {
+        "recall@1": scores.recall_at_1(test_embeddings, test_labels),
+        "nmi": scores.nmi(test_embeddings, test_labels),
+        "density": scores.density(features, labels),
+        "spectral_decay": scores.spectral_decay(embeddings),
+        "test_density": scores.density(test_features, test_labels),
+    }
+
+
+def training_classes(classes: int) -> int:
+    """How many of the first half's classes train. The rest validate."""
+    return classes - max(classes // 5, 2)
+
+
+def train(run: Run[Settings], model: Any, inputs: Inputs, labels: Tensor, classes: int) -> None:
+    settings = run.settings
+    lr = LEARNING_RATE * settings.speedup
+    reg = attach(model, weight=settings.uniformity) if settings.uniformity else None
+    # The objective stays on the CPU: its miners take hundreds of tiny steps, each of which would wait for a GPU.
+    objective = OBJECTIVES[settings.loss](classes, settings.embedding)
+    optimizers = {"optimizer": torch.optim.Adam(model.parameters(), lr, weight_decay=settings.weight_decay, fused=True)}
+    if objective.lr:
+        optimizers["objective optimizer"] = torch.optim.Adam(objective.parameters(), objective.lr * settings.speedup)
+    batches = ClassBatches(labels, classes, settings.batch)
+    steps = settings.epochs * math.ceil(int((labels < classes).sum()) / settings.batch)
+
+    def step(index: int) -> Tensor:
+        with draws_of(run.seed, index):
+            rows = batches.draw()
+            maps = model.forward_features(inputs.for_training(rows))
+        loss = objective(model.forward_head(maps).cpu(), labels[rows])
+        total = loss.to(run.device)
+        if reg is not None:
+            total = total + reg()
+        if settings.feature_l2:
+            total = total + settings.feature_l2 * model.forward_head(maps, pre_logits=True).square().mean()
+        total.backward()
+        for optimizer in optimizers.values():
+            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate_factor(settings.schedule, index / steps)
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss
+
+    def validate() -> float:
+        rows = _rows(run, labels, labels >= classes)
+        return scores.map_at_r(embed(model, inputs, rows)[1], labels[rows])
+
+    state = {"model": model, "objective": objective, "reg": reg, **optimizers}
+    run.fit(step, steps=steps, state=state, validate=validate, keep_best=model, evaluations=settings.evaluations)
+
+
+def rate_factor(schedule: str, progress: float) -> float:
+    if schedule == "step":
+        return 0.3 ** int(3 * progress)
+    return (1 + math.cos(math.pi * progress)) / 2 if schedule == "cosine" else 1.0
+
+
+@torch.no_grad()
+def embed(model: Any, inputs: Inputs, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The pooled features, on which the regularizer acts, and the embeddings."""
+    features, embeddings = [], []
+    for chunk in rows.split(CHUNK):
+        maps = model.forward_features(inputs.for_evaluation(chunk))
+        features.append(model.forward_head(maps, pre_logits=True))
+        embeddings.append(model.forward_head(maps))
+    return torch.cat(features).cpu(), torch.cat(embeddings).cpu()
+
+
+def _inputs(run: Run[Settings], model: Any) -> dict[str, Inputs]:
+    settings, data = run.settings, run.data[0]
+    crops = {name: Crops(part.images, settings, model.pretrained_cfg, run.device) for name, part in data.splits.items()}
+    if not settings.cached_views:
+        return dict(crops)
+    stages = cut_off_early_stages(model)
+
+    def build(_: Run[Settings]) -> dict[str, Tensor]:
+        views = {"train": settings.cached_views, "test": 1}
+        return {name: frozen_views(stages, crops[name], images=len(data[name]), views=views[name]) for name in views}
+
+    key = [settings.backbone, settings.size, settings.smallest_crop, settings.cached_views]
+    return {name: CachedViews(views, run.device) for name, views in run.cached(key, build).items()}
+
+
+def _rows(run: Run[Settings], labels: Tensor, wanted: Tensor) -> Tensor:
+    rows = torch.where(wanted)[0]
+    if not run.dry_run:
+        return rows
+    return torch.cat([rows[labels[rows] == label][: DRY_RUN_IMAGES // 2] for label in labels[rows].unique()[:2]])

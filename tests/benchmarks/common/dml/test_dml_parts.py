@@ -1,0 +1,121 @@
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.distance import pdist
+from scipy.stats import entropy
+from torch.nn.functional import cross_entropy, normalize
+
+from common.dml import scores
+from common.dml.backbones import build_backbone, cut_off_early_stages, random_weights
+from common.dml.inputs import CachedViews, ClassBatches, Crops, draws_of, frozen_views
+from common.dml.objectives import OBJECTIVES
+from common.dml.table import SMOKE
+from common.dml.training import rate_factor
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def points():
+    labels = torch.arange(30) % 5
+    return torch.randn(5, 8)[labels] + torch.randn(30, 8), labels
+
+
+def test_recall_leaves_out_the_query(points):
+    embeddings, labels = points
+    similarity = (normalize(embeddings) @ normalize(embeddings).T).fill_diagonal_(-2)
+    expected = 100 * (labels[similarity.argmax(dim=1)] == labels).float().mean().item()
+    assert 20 < expected < 100
+    assert scores.recall_at_1(embeddings, labels) == pytest.approx(expected)
+
+
+def test_nmi_of_perfect_and_of_unrelated_clusters():
+    labels = torch.arange(32) % 4
+    assert scores.nmi(torch.eye(4)[labels] * (1 + 9 * torch.rand(32, 1)), labels) == pytest.approx(100)
+    assert scores.nmi(torch.eye(4)[torch.arange(32) // 8], labels) == pytest.approx(0, abs=1e-6)
+
+
+def test_density_and_spectral_decay_follow_their_definitions(points):
+    features, labels = points
+    classes = [features[labels == label].numpy() for label in range(5)]
+    within = np.mean([pdist(members, "cosine").mean() for members in classes])
+    between = pdist([members.mean(axis=0) for members in classes], "cosine").mean()
+    assert scores.density(features, labels) == pytest.approx(within / between, rel=1e-5)
+    singular_values = np.linalg.svd(normalize(features).numpy(), compute_uv=False)
+    assert scores.spectral_decay(features) == pytest.approx(entropy(np.ones(8), singular_values), rel=1e-4)
+
+
+def test_a_diverged_model_scores_nan(points):
+    features, labels = points
+    features[3, 0] = math.nan
+    values = [score(features, labels) for score in (scores.recall_at_1, scores.map_at_r, scores.nmi, scores.density)]
+    assert all(map(math.isnan, [*values, scores.spectral_decay(features)]))
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_each_loss_follows_its_equation(name, points):
+    embeddings, labels = normalize(points[0]), points[1]
+    objective = OBJECTIVES[name](5, 8)
+    torch.manual_seed(1)
+    actual = objective(3 * embeddings, labels)
+    torch.manual_seed(1)
+    if name == "normalised softmax":
+        expected = cross_entropy(embeddings @ normalize(objective.loss.W, dim=0) / 0.05, labels)
+    elif name == "multi-similarity":
+        terms = []
+        for anchor, similarity in enumerate(embeddings @ embeddings.T):
+            same, other = (
+                similarity[(labels == labels[anchor]) & (torch.arange(30) != anchor)],
+                similarity[labels != labels[anchor]],
+            )
+            same, other = same[same - 0.1 < other.max()], other[other + 0.1 > same.min()]
+            if len(same):
+                terms.append(
+                    (-2 * (same - 0.5)).exp().sum().log1p() / 2 + (40 * (other - 0.5)).exp().sum().log1p() / 40
+                )
+        expected = torch.stack(terms).mean()
+    else:
+        anchors, positives, negatives = (embeddings[rows] for rows in objective.miner(3 * embeddings, labels))
+        near, far = (anchors - positives).norm(dim=1), (anchors - negatives).norm(dim=1)
+        hinges = torch.cat([near - 1.2 + 0.2, 1.2 - far + 0.2]).relu()
+        expected = hinges[hinges > 0].mean() if name == "margin" else near.mean() + (1 - far).relu().mean()
+    torch.testing.assert_close(actual, expected)
+    assert bool(objective.lr) == bool(list(objective.parameters()))
+
+
+def test_batches_hold_two_images_a_class_and_depend_on_seed_and_step_alone():
+    labels = torch.tensor([0, 1, 1, 2, 2, 2, 3, 3, 4, 4])
+    batches, drawn = ClassBatches(labels, 4, 6), {}
+    for key in [(0, 0), (0, 1), (1, 0), (0, 0)]:
+        torch.rand(3)
+        before = torch.get_rng_state()
+        with draws_of(*key):
+            rows = batches.draw()
+        assert torch.equal(torch.get_rng_state(), before)
+        assert drawn.setdefault(key, rows.tolist()) == rows.tolist()
+        assert labels[rows].unique(return_counts=True)[1].tolist() == [2, 2, 2]
+        assert len(rows.unique()) == 6 - (0 in rows)
+        assert labels[rows].max() < 4
+    assert len({tuple(rows) for rows in drawn.values()}) == 3
+
+
+@pytest.mark.parametrize("device", [CPU, pytest.param(torch.device("cuda"), marks=pytest.mark.cuda)])
+def test_cached_stages_give_the_whole_models_output(device):
+    settings = replace(SMOKE, backbone="resnet18")
+    model = build_backbone(settings, random_weights("resnet18")).to(device)
+    images, rows = torch.randint(256, (6, 3, 36, 36), dtype=torch.uint8), torch.tensor([4, 0, 2])
+    crops = Crops(images, settings, model.pretrained_cfg, device)
+    expected = model(crops.for_evaluation(rows))
+    cached = CachedViews(frozen_views(cut_off_early_stages(model), crops, images=6, views=3), device)
+    assert (model(cached.for_evaluation(rows)) - expected).norm() < 1e-2 * expected.norm()
+    assert len(cached.for_training(torch.zeros(40, dtype=torch.long)).unique(dim=0)) == 3
+    assert {name.partition(".")[0] for name, _ in model.named_parameters()} == {"layer4", "fc"}
+
+
+def test_schedules():
+    assert [rate_factor("step", share) for share in (0, 0.3, 0.4, 0.99)] == pytest.approx([1, 1, 0.3, 0.09])
+    assert [rate_factor("cosine", share) for share in (0, 0.5, 1)] == pytest.approx([1, 0.5, 0])
+    assert rate_factor("none", 0.9) == 1

@@ -1,0 +1,152 @@
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+import dml_cars
+import dml_cub
+import small_data
+from benchmark_runs import dry_run, smoke
+from common.dml import feature_maps, training
+from common.dml.objectives import OBJECTIVES
+from common.harness import main
+
+ONE_RUN = ("--only", "multi-similarity, test_resnet/16, cosine schedule: none")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return small_data.write(tmp_path_factory.mktemp("data"), "cub", "cars196")
+
+
+@pytest.fixture(scope="module")
+def cub(data, tmp_path_factory):
+    return smoke(dml_cub.BENCHMARK, data, tmp_path_factory.mktemp("out"))
+
+
+def test_every_loss_runs_with_every_variant_and_names_its_data(cub):
+    assert [(row.stands_for, row.variant) for row in cub.rows] == [
+        (loss, variant) for loss in OBJECTIVES for variant in ("none", "uniformity", "feature L2")
+    ]
+    images, weights = (item["label"] for item in cub.records[0]["data"])
+    assert "2011" not in images
+    assert weights == "test_resnet without pretraining"
+
+
+def test_variants_start_alike_and_then_differ(cub):
+    for loss in OBJECTIVES:
+        curves = [row.records[0]["stages"]["train"]["curves"] for row in cub.rows if row.stands_for == loss]
+        assert len({curve["validation"][0][1] for curve in curves}) == 1
+        assert len({curve["loss"][0][1] for curve in curves}) == 1
+        assert len({row.values("spectral_decay")[0] for row in cub.rows if row.stands_for == loss}) == 3
+
+
+def test_cars(data, tmp_path):
+    results = smoke(dml_cars.BENCHMARK, data, tmp_path, "--only", "margin")
+    assert "Cars196" in results.records[0]["data"][0]["label"]
+    assert results.rows[0].values("recall@1")[0] > 30  # chance is 4
+
+
+def test_training_sees_neither_validation_nor_test_classes(data, tmp_path, monkeypatch):
+    trained_on, validated_on = set(), []
+    build, score = OBJECTIVES["multi-similarity"], training.scores.map_at_r
+
+    def watched(classes, width):
+        objective = build(classes, width)
+        objective.register_forward_pre_hook(lambda _, args: trained_on.update(args[1].tolist()))
+        return objective
+
+    monkeypatch.setitem(OBJECTIVES, "multi-similarity", watched)
+    monkeypatch.setattr(training.scores, "map_at_r", lambda x, labels: validated_on.append(labels) or score(x, labels))
+    smoke(dml_cub.BENCHMARK, data, tmp_path, *ONE_RUN)
+    assert trained_on == set(range(16))
+    assert set(torch.cat(validated_on).tolist()) == set(range(16, 20))
+
+
+@pytest.mark.parametrize("loss", ["margin", "softmax"])
+def test_an_interrupted_run_resumes_exactly(loss, cub, data, tmp_path, monkeypatch):
+    (expected,) = [row for row in cub.rows if loss in row.cell and row.variant == "uniformity"]
+    flags = ("--only", f"{expected.cell}: uniformity", "--checkpoint-seconds", "0")
+    attach, calls = training.attach, iter(range(100))
+
+    def interrupt(*_):
+        if next(calls) == 5:
+            raise KeyboardInterrupt
+
+    def interrupted_attach(*args, **kwargs):
+        reg = attach(*args, **kwargs)
+        reg.register_forward_pre_hook(interrupt)
+        return reg
+
+    monkeypatch.setattr(training, "attach", interrupted_attach)
+    with pytest.raises(SystemExit):
+        smoke(dml_cub.BENCHMARK, data, tmp_path, *flags)
+    resumed = smoke(dml_cub.BENCHMARK, data, tmp_path, *flags).rows[-1].records[0]
+    assert next(calls) == 9  # eight steps and the interrupted one: none was repeated
+    assert resumed["metrics"] == expected.records[0]["metrics"]
+    assert resumed["stages"]["train"] == expected.records[0]["stages"]["train"]
+
+
+def test_any_timm_backbone_trains_whole(data, tmp_path):
+    flags = ("--backbone", "test_vit", "--random-weights", "--embedding", "8", "--schedule", "step")
+    record = smoke(dml_cub.BENCHMARK, data, tmp_path, *flags, "--only", "contrastive, test_vit/8").records[0]
+    assert record["cell"] == "contrastive, test_vit/8, step schedule"
+    assert record["settings"]["cached_views"] == 0
+
+
+def test_a_weights_file_is_used_and_named(cub, data, tmp_path):
+    torch.manual_seed(1)
+    save_file(timm.create_model("test_resnet", zero_init_last=False).state_dict(), tmp_path / "mine.safetensors")
+    flags = ("--weights", str(tmp_path / "mine.safetensors"), *ONE_RUN)
+    record = smoke(dml_cub.BENCHMARK, data, tmp_path / "out", *flags).records[0]
+    assert record["data"][1]["label"] == "test_resnet (from mine.safetensors)"
+    assert record["metrics"] != cub.row(record["cell"], "none").records[0]["metrics"]
+    assert str(tmp_path) not in str(record)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--backbone", "resnet7"], "timm has no model"),
+        (["--backbone", "resnet18.no_such_tag"], "timm has no model"),
+        (["--backbone", "resnet26d.bt_in1k"], "huggingface.co/timm/resnet26d.bt_in1k and pass"),
+        (["--weights", "absent.safetensors"], "does not hold"),
+        (["--weights", "cut.safetensors"], "does not hold"),
+        (["--weights", "other.safetensors"], "does not hold"),
+        (["--weights", "pickled.pth"], "must end in .safetensors"),
+        (["--embedding", "0"], "at least 2"),
+    ],
+)
+def test_bad_flags_fail_before_any_run(flags, message, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    save_file({"weight": torch.zeros(4)}, "other.safetensors")
+    (tmp_path / "cut.safetensors").write_bytes((tmp_path / "other.safetensors").read_bytes()[:-3])
+    with pytest.raises(SystemExit, match=message):
+        main(dml_cub.BENCHMARK, ["--scale", "smoke", "--data", str(data), *flags])
+    assert not (tmp_path / "runs").exists()
+
+
+def test_runs_save_what_the_umap_figure_needs(cub):
+    saved = [record for record in cub.records if cub.artifact(record, feature_maps.SAMPLE_FILE).exists()]
+    assert [record["variant"] for record in saved] == ["none", "uniformity"]
+    with np.load(cub.artifact(saved[0], feature_maps.SAMPLE_FILE), allow_pickle=False) as sample:
+        assert sample["train_features"].shape == (96, 96)
+        assert len(set(sample["test_labels"])) == 20
+
+
+@pytest.mark.slow
+def test_the_umap_figure(cub):
+    feature_maps.draw_maps(cub)
+    assert cub.figure("umap").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", [dml_cub, dml_cars])
+@pytest.mark.parametrize(("scale", "cells"), [("cpu", 4), ("paper", 6)])
+def test_every_configuration_takes_a_step(script, scale, cells, data):
+    results = dry_run(script.BENCHMARK, data, "--random-weights", scale=scale)
+    assert len(results.rows) == 3 * cells
+    if scale == "paper":
+        assert {row.stands_for for row in results.rows} == {claim.cell for claim in script.BENCHMARK.claims}
