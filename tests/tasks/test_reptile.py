@@ -131,7 +131,8 @@ def test_bad_settings_are_named(options):
         Reptile(classifier(), **options)
 
 
-def test_two_ranks(tmp_path):
+def test_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
     torchrun(Path(__file__).with_name("reptile_ranks.py"), tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt", weights_only=True) for rank in range(2))
 
