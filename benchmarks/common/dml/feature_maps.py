@@ -4,6 +4,7 @@ A run only saves a sample, so that the figure can be drawn on another machine.
 """
 
 import importlib.util
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,13 +22,13 @@ def save_sample(run: Run[Settings], **splits: tuple[Tensor, Tensor]) -> None:
     """Keep features and labels of evenly spaced classes, for the first seed of the multi-similarity loss."""
     if run.seed or run.settings.loss != "multi-similarity" or run.settings.feature_l2:
         return
-    arrays = {"format": np.array(SAMPLE_FORMAT)}
+    arrays: dict[str, Any] = {"format": np.array(SAMPLE_FORMAT)}
     for split, (features, labels) in splits.items():
         classes = labels.unique()
         classes = classes[:: max(len(classes) // CLASSES, 1)][:CLASSES]
         rows = torch.cat([torch.where(labels == label)[0][:IMAGES_A_CLASS] for label in classes])
         arrays |= {f"{split}_features": features[rows].half().numpy(), f"{split}_labels": labels[rows].numpy()}
-    np.savez_compressed(run.artifact(SAMPLE_FILE), allow_pickle=False, **arrays)
+    np.savez_compressed(run.artifact(SAMPLE_FILE), **arrays)
 
 
 def figures(results: Results) -> None:

@@ -112,7 +112,7 @@ def _weights(settings: Settings, options: Options) -> backbones.Weights:
 
 
 def _departures(settings: Settings, cell: str) -> str:
-    notes = ["a fifth of the training classes chooses the checkpoint and does not train"]
+    notes = ["a fifth of the training classes validates and does not train"]
     if cell == INCEPTION:
         notes.append("Inception-V3 stands in for Inception-V1 with batch norm")
     elif (settings.backbone, settings.embedding) != (PAPER.backbone, PAPER.embedding):

@@ -1,4 +1,4 @@
-"""One run: train on four fifths of the training classes, stop on the other fifth, and score the test classes once."""
+"""One run: train on four fifths of the training classes, validate on the rest, and score the test classes once."""
 
 import math
 from typing import Any
@@ -80,7 +80,8 @@ def train(run: Run[Settings], model: Any, inputs: Inputs, labels: Tensor, classe
         return scores.map_at_r(embed(model, inputs, rows)[1], labels[rows])
 
     state = {"model": model, "objective": objective, "reg": reg, **optimizers}
-    run.fit(step, steps=steps, state=state, validate=validate, keep_best=model, evaluations=settings.evaluations)
+    best = None if settings.schedule == "cosine" else model  # a cosine run is meant to be read at its end
+    run.fit(step, steps=steps, state=state, validate=validate, keep_best=best, evaluations=settings.evaluations)
 
 
 def rate_factor(schedule: str, progress: float) -> float:
