@@ -71,8 +71,9 @@ SHRUNK: dict[str, dict[str, dict[str, Any]]] = {
 
 
 def cells(options: Options) -> Iterator[Cell]:
-    asked = {"tasks": options.tasks, "evaluation_tasks": options.evaluation_tasks}
-    chosen = {name: value for name, value in asked.items() if value} | {"transductive": not options.non_transductive}
+    asked: dict[str, Any] = {"tasks": options.tasks, "evaluation_tasks": options.evaluation_tasks}
+    chosen = {name: value for name, value in asked.items() if value}
+    chosen["transductive"] = not options.non_transductive
     mode = "non-transductive" if options.non_transductive else "transductive"
     for name, protocol in PROTOCOLS.items():
         settings = replace(protocol, **SHRUNK[options.scale][name] | chosen)
@@ -112,7 +113,9 @@ def _departures(settings: Settings, protocol: Settings) -> str:
 
 
 def run(run: Run[Settings]) -> dict[str, float]:
-    settings = replace(run.settings, evaluation_tasks=1, evaluation_steps=1) if run.dry_run else run.settings
+    settings = run.settings
+    if run.dry_run:
+        settings = replace(settings, evaluation_tasks=1, evaluation_steps=1, curve_tasks=min(settings.curve_tasks, 1))
     splits = load_splits(run.data[0], settings)
     model = placed(reptile_network(settings.dataset, settings.side), run.device)
     steps = settings.tasks // META_BATCH

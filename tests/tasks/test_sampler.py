@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+from support import ROOT, code_blocks
 from task_support import assert_same, classifier, encoder, images, positions, tensors
 from uniform_prior import UniformityRegularizer
 from uniform_prior.tasks import DivergentSearch, DivergentTaskSampler, FixedRandomLabels, RandomLabels, Umtra
@@ -250,3 +251,11 @@ def test_on_a_gpu(strategy, data_device):
     assert inputs.device.type == targets.device.type == data_device
     assert targets.tolist() == [[0, 0, 1, 1, 2, 2]] * 2
     assert_same(torch.cuda.get_rng_state(), before)
+
+
+def test_the_manuals_examples_run():
+    names = {}
+    for block in code_blocks(ROOT / "docs/divergent-search.md", "python"):
+        exec(block, names)
+    assert names["reptile"].state_dict()["steps"] == 4
+    assert names["predictions"].shape == (10,)

@@ -97,7 +97,7 @@ def _copy_for_search(model: nn.Module) -> nn.Module:
 
 
 def _memory_order(parameter: Tensor) -> list[int]:
-    return sorted(range(parameter.dim()), key=lambda dim: -parameter.stride(dim))
+    return sorted(range(parameter.dim()), key=lambda dim: -parameter.stride()[dim])
 
 
 def _shaped_like(parameter: Tensor, flat: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ from uniform_prior.tasks.mutation import mutate
 if TYPE_CHECKING:
     from uniform_prior.tasks.strategies.divergent import DivergentSearch
 
+OMNIGLOT_WIDTH = 256
+
 
 class Behaviours(NamedTuple):
     """The teachers' log-probabilities, (tasks, images, ways), and for each task its value and whether it mutated."""
@@ -41,6 +43,11 @@ def jensen_shannon(log_p: Tensor, log_q: Tensor) -> Tensor:
 def matches(logits: Tensor, labels: Tensor) -> Tensor:
     """Eq. 9, as a count: equal accuracies then give a value of exactly 0."""
     return (logits.argmax(-1) == labels).sum(1)
+
+
+def default_index_lr(width: int) -> float:
+    """Adam moves a logit in proportion to the width. A faster index memorises any labels, and no task has value."""
+    return 1e-3 * min(1, OMNIGLOT_WIDTH / width)
 
 
 class _Trainee:
@@ -71,7 +78,7 @@ class Search:
         start = torch.cat([self._bodies, self._heads], dim=1)
         head_start, mutated = self._head_start(start)
         teacher = _Trainee(head_start, settings.teacher_lr, momentum=0.9)
-        index = _Trainee(self._heads, settings.index_lr, momentum=0.0)
+        index = _Trainee(self._heads, settings.index_lr or default_index_lr(archive.width), momentum=0.0)
         robust = _Trainee(start, settings.robustness_lr, momentum=0.0)
         archived = archive.features(self._bodies, self._images)
         kept = self._dropout_masks() if settings.quality else None

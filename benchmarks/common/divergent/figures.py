@@ -79,6 +79,6 @@ def _scatter_thumbnails(axes: Axes, logits: np.ndarray, images: np.ndarray) -> N
         thumbnail = OffsetImage(image.squeeze(), zoom=20 / len(image), cmap="gray")
         border = {"edgecolor": "tab:green" if right else "tab:red", "linewidth": 1.5}
         axes.add_artist(AnnotationBbox(thumbnail, point, pad=0.05, bboxprops=border))
-    axes.scatter(*points.T, s=0)
+    axes.scatter(points[:, 0], points[:, 1], s=0)
     axes.margins(0.08)
     axes.set(xticks=[], yticks=[])

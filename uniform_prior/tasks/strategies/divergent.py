@@ -18,7 +18,7 @@ _UNCHANGED = Rejection(
 )
 _WORTHLESS = Rejection(
     "the value was not positive: the index matched the teacher as well as the robustness copy did",
-    "Raise pool_size or attempts, lower index_lr, or pass quality=False.",
+    "That is common in shallow models. Lower index_lr, raise robustness_lr or pool_size, or pass quality=False.",
 )
 _COLLAPSED = Rejection(
     "the teacher gave a class too few images", "Pass balanced=True, or take the whole batch with shots=None."
@@ -34,7 +34,7 @@ class DivergentSearch(Strategy):
     Args:
         steps: Of the teacher, the index and the robustness copy.
         teacher_lr: Adam's rate for Eq. 4.
-        index_lr: Adam's rate for Eq. 3.
+        index_lr: Adam's rate for Eq. 3. The default is 1e-3, times 256 / width for features wider than 256.
         robustness_lr: Adam's rate for Eq. 8.
         dropout: The share of the teacher's features that Eq. 8 drops.
         quality: False keeps every task at value 1 and trains no robustness copy: the paper's "diversity only".
@@ -45,7 +45,7 @@ class DivergentSearch(Strategy):
 
     steps: int = 20
     teacher_lr: float = 1e-3
-    index_lr: float = 1e-3
+    index_lr: float | None = None
     robustness_lr: float = 1e-3
     dropout: float = 0.5
     quality: bool = True
@@ -58,7 +58,8 @@ class DivergentSearch(Strategy):
     def __post_init__(self) -> None:
         for name in ("teacher_lr", "index_lr", "robustness_lr"):
             rate = getattr(self, name)
-            require(is_number(rate) and rate > 0, name, rate, "a positive number")
+            is_default = name == "index_lr" and rate is None
+            require(is_default or (is_number(rate) and rate > 0), name, rate, "a positive number")
         for name in ("quality", "balanced", "new_head"):
             require(isinstance(getattr(self, name), bool), name, getattr(self, name), "True or False")
         enough_steps = is_integer(self.steps) and self.steps >= self.quality
@@ -69,7 +70,7 @@ class DivergentSearch(Strategy):
     @classmethod
     def literal(cls, *, quality: bool = True) -> "DivergentSearch":
         """The equations as printed. Its teacher tends to give all images one class, which only `shots=None` accepts."""
-        return cls(quality=quality, balanced=False, new_head=False)
+        return cls(index_lr=1e-3, quality=quality, balanced=False, new_head=False)
 
     def images_needed(self, request: Request) -> int:
         return request.pool_size
