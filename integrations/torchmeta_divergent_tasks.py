@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from uniform_prior import DivergentTaskSampler
 from uniform_prior.adapters.torchmeta import attach_metric, load
-from uniform_prior.tasks import DivergentTaskSampler
 
 WAYS = 5
 

@@ -1,6 +1,6 @@
 """One run of Table 2.1: meta-train on episodes, keep the weights that validate best, and score the test classes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -41,13 +41,13 @@ class Settings:
 
 def run(run: Run[Settings]) -> dict[str, float]:
     settings, device = run.settings, run.device
+    if run.dry_run:  # the same networks on the smallest batches
+        settings = replace(settings, tasks=1, queries=1, validation_tasks=1, test_tasks=1)
     shape = Shape(settings.training_ways, settings.shots, settings.queries)
-    training = Episodes(split_of(run.data[0], "train", settings), shape, device)
-    validation, test = (
-        Episodes(
-            split_of(run.data[0], split, settings, brief=run.dry_run), Shape(WAYS, settings.shots, TEST_QUERIES), device
-        )
-        for split in ("val", "test")
+    test_shape = Shape(WAYS, settings.shots, 1 if run.dry_run else TEST_QUERIES)
+    training, validation, test = (
+        Episodes(split_of(run.data[0], split, settings, only=each if run.dry_run else None), each, device)
+        for split, each in (("train", shape), ("val", test_shape), ("test", test_shape))
     )
     learner = build_learner(settings, channels=training.images.shape[1])
     model = learner.model.to(device)
@@ -56,14 +56,14 @@ def run(run: Run[Settings]) -> dict[str, float]:
     generator = torch.Generator(device).manual_seed(run.seed)
 
     def step(_: int) -> torch.Tensor:
-        batch = training.draw(1 if run.dry_run else settings.tasks, generator)
+        batch = training.draw(settings.tasks, generator)
         loss, features = learner.loss(training.images[batch], shape)
         descent.step(loss + penalty(features))
         return loss
 
     def accuracy(episodes: Episodes, tasks: int) -> float:
         """Every variant of a seed meets the same episodes, every time."""
-        drawn = episodes.draw(1 if run.dry_run else tasks, torch.Generator(device).manual_seed(run.seed))
+        drawn = episodes.draw(tasks, torch.Generator(device).manual_seed(run.seed))
         return learner.accuracy(
             episodes, drawn.split(max(1, PIXELS_A_TEST_BATCH // drawn.shape[1] // settings.side**2))
         )
@@ -85,17 +85,18 @@ def build_learner(settings: Settings, *, channels: int) -> Learner:
     return Matching(encoder) if settings.learner == "matching" else Prototypical(encoder)
 
 
-def split_of(data: Data, split: str, settings: Settings, *, brief: bool = False) -> ImageSet:
-    """A `brief` split has the images of one episode, which is all that a dry run scores."""
+def split_of(data: Data, split: str, settings: Settings, *, only: Shape | None = None) -> ImageSet:
+    """With `only`, just the images of one such episode, which is all that a dry run needs."""
     if settings.dataset == "Double MNIST":
         digits = data["train"].join(data["test"])
-        images = double_mnist(digits, split, per_class=settings.numbers_a_class, side=settings.side)
+        per_class = only.shots + only.queries if only else settings.numbers_a_class
+        images = double_mnist(digits, split, per_class=per_class, side=settings.side)
     elif settings.dataset == "Omniglot" and split in settings.rotated_splits:
         images = with_rotations(data[split])
     else:
         images = data[split]
-    if brief:
-        kept = class_members(images.labels)[:WAYS, : settings.shots + TEST_QUERIES]
+    if only:
+        kept = class_members(images.labels)[: only.ways, : only.shots + only.queries]
         return images.take(kept[kept >= 0])
     return images
 
