@@ -16,7 +16,7 @@ def stripes(count: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 torch.manual_seed(0)
 model = timm.create_model("test_resnet", num_classes=2)  # a tiny ResNet; any other name works
-model.set_grad_checkpointing()
+model.set_grad_checkpointing()  # type: ignore[operator]
 reg = attach(model, weight=0.1)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 

@@ -97,6 +97,20 @@ def test_features_that_the_model_has_pooled_need_no_mask(tmp_path):
     assert outputs.logits.shape == (4, 2)
 
 
+def test_a_decoder_has_its_own_mask(tmp_path):
+    config = transformers.T5Config(vocab_size=16, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, dropout_rate=0)
+    model = transformers.T5ForConditionalGeneration(config)
+    reg, texts = strong(model.get_decoder()), Collator("language model")(sentences(4))
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    trainer = UniformityTrainer(model, arguments, regularizer=reg, mask_key="decoder_attention_mask")
+    batch = {"input_ids": torch.ones(4, 9, dtype=torch.long), "labels": texts["labels"]}
+    batch |= {"decoder_input_ids": texts["input_ids"], "decoder_attention_mask": texts["attention_mask"]}
+    with reg.paused():
+        output = model(**batch, output_hidden_states=True)
+    expected = output.loss + strong()(output.decoder_hidden_states[-1], mask=texts["attention_mask"])
+    torch.testing.assert_close(trainer.compute_loss(model, batch), expected)
+
+
 def test_activation_checkpointing_changes_nothing(tmp_path):
     trainer = make_trainer(tmp_path)
     trainer.model.gradient_checkpointing_enable()

@@ -39,10 +39,14 @@ def _is_logging_step(trainer: Any, pl_module: Any) -> bool:
     return trainer.log_every_n_steps > 0 and trainer.global_step % trainer.log_every_n_steps == 0
 
 
-@functools.cache
 def __getattr__(name: str) -> Any:
     if name != "UniformityMonitor":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _derive_from_host(name)
+
+
+@functools.cache
+def _derive_from_host(name: str) -> type:
     # Lightning ships under two names, and each one's Trainer accepts only its own Callback.
     packages = [
         package

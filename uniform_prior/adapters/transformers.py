@@ -16,7 +16,7 @@ from uniform_prior.regularizer import UniformityRegularizer
 __all__ = ["UniformityTrainer"]  # noqa: F822  (built on first use, by __getattr__)
 
 _STATE_FILE = "uniformity_regularizer.pt"
-_Trainer: Any = object  # stands for transformers.Trainer, which __getattr__ puts behind the class below
+_Trainer: Any = object  # stands for transformers.Trainer, which _derive_from_host puts behind the class below
 
 
 class _Regularized(_Trainer):
@@ -122,10 +122,14 @@ class _Regularized(_Trainer):
             )
 
 
-@functools.cache
 def __getattr__(name: str) -> Any:
     if name != "UniformityTrainer":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _derive_from_host(name)
+
+
+@functools.cache
+def _derive_from_host(name: str) -> type:
     import_host("accelerate", extra="transformers")
     trainer = import_host("transformers", extra="transformers").Trainer
     return type(name, (_Regularized, trainer), {"__module__": __name__, "__doc__": _Regularized.__doc__})

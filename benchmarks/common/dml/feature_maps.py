@@ -53,7 +53,7 @@ def draw_maps(results: Results) -> None:
 
     figure = Figure(figsize=(13, 3.6 * len(cells)), layout="constrained")
     panels = [(split, variant) for split in ("train", "test") for variant in (BASELINE, REGULARIZED)]
-    for cell, row in zip(cells, np.ravel(figure.subfigures(len(cells))), strict=True):
+    for cell, row in zip(cells, figure.subfigures(len(cells), squeeze=False)[:, 0], strict=True):
         row.suptitle(f"{cell} ({results.scale} scale, seed 0; a colour is a class)", parse_math=False)
         for (split, variant), axes in zip(panels, row.subplots(1, len(panels)), strict=True):
             axes.set(title=f"{split} classes, {variant}", xticks=[], yticks=[])
