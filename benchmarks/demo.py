@@ -119,6 +119,7 @@ def main() -> None:
         parser.error(f"--out must be a folder that can be written: {error}")
 
     torch.set_num_threads(1)  # as fast as two at this size, and the figures do not depend on the cores
+    torch.set_flush_denormal(True)  # Adam's moments for dead units decay into a range where CPUs crawl
     source, held_out, shifted = load()
     print(f"Training on {len(source.labels):,} MNIST images: {options.steps:,} steps, {options.seeds} paired seeds.")
     models: dict[str, list[nn.Sequential]] = {variant: [] for variant in VARIANTS}

@@ -63,8 +63,8 @@ CPU: dict[str, Any] = {"queries": 10, "splits": "test"}
 SHRUNK: dict[str, dict[str, dict[str, Any]]] = {
     "smoke": {OMNIGLOT: SMOKE, MINI_IMAGENET: SMOKE},
     "cpu": {
-        OMNIGLOT: CPU | {"tasks": 500, "evaluation_tasks": 100, "curve_tasks": 25},
-        MINI_IMAGENET: CPU | {"tasks": 250, "evaluation_tasks": 50, "curve_tasks": 10, "side": 32},
+        OMNIGLOT: CPU | {"tasks": 300, "evaluation_tasks": 60, "curve_tasks": 20},
+        MINI_IMAGENET: CPU | {"tasks": 100, "evaluation_tasks": 25, "curve_tasks": 5, "side": 32},
     },
     "paper": {OMNIGLOT: {}, MINI_IMAGENET: {}},
 }
@@ -88,7 +88,7 @@ def cells(options: Options) -> Iterator[Cell]:
             departures=_departures(settings, protocol),
         )
         if name == OMNIGLOT:
-            tasks = options.tasks or {"smoke": 5, "cpu": 200, "paper": 5000}[options.scale]
+            tasks = options.tasks or {"smoke": 5, "cpu": 100, "paper": 5000}[options.scale]
             settings = replace(settings, tasks=tasks, splits="validate", curve_tasks=0)
             yield Cell(
                 name=f"Ablation on validation characters, {mode}",

@@ -183,7 +183,7 @@ class UniformityRegularizer(nn.Module):
         for name, tensor in self._state.to_tensors(self._divergence, self._shapes).items():
             destination[prefix + name] = tensor
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_reports: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_reports: Any) -> None:
         tensors = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         if prefix and not tensors:
             return  # a host's checkpoint from before the regularizer was added

@@ -97,7 +97,8 @@ def _copy_for_search(model: nn.Module) -> nn.Module:
 
 
 def _memory_order(parameter: Tensor) -> list[int]:
-    return sorted(range(parameter.dim()), key=lambda dim: -parameter.stride()[dim])
+    # A lone channel ties with the width's stride. It goes last, or a grey model would lose channels last.
+    return sorted(range(parameter.dim()), key=lambda dim: (-parameter.stride()[dim], parameter.shape[dim] == 1))
 
 
 def _shaped_like(parameter: Tensor, flat: Tensor) -> Tensor:
