@@ -210,3 +210,19 @@ def test_memory_is_flat_over_10000_steps(use):
     tracemalloc.stop()
     assert live_tensors() == tensors
     assert growth < 32 * 800  # less than the smallest object a step
+
+
+def test_a_frozen_warm_up_leaves_nothing_behind(model, reg):
+    model.stem.requires_grad_(False), model.body.requires_grad_(False)
+    for _ in range(5):
+        model(A).sum().backward()
+    model.requires_grad_(True)(B)
+    assert_pending(model, reg, B)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("trace", [lambda model: torch.jit.trace(model, A), torch.fx.symbolic_trace])
+def test_tracing_leaves_the_regularizer_out(model, reg, trace):
+    traced = trace(model)
+    assert_identical(traced(B), model(B))
+    assert_pending(model, reg, B)

@@ -61,6 +61,7 @@ def test_any_shape_and_dtype(shape, dtype, pool):
         (nn.ReLU(), (2, 16, 5, 7), (2, 3)),
         (nn.ReLU(), (2, 4, 32, 32), (2, 3)),
         (nn.ReLU(), (2, 5, 16), 1),
+        (nn.LayerNorm([16, 6, 6]), (2, 16, 6, 6), (2, 3)),
         (nn.Linear(3, 8), (2, 5, 3), 1),
         (nn.Linear(3, 8), (2, 8, 3), 1),
         (nn.Linear(3, 8), (2, 4, 5, 3), (1, 2)),
@@ -79,7 +80,8 @@ def test_auto_finds_the_layout(layer, shape, axes):
 def test_auto_sees_through_the_activation_after_a_one_dimensional_convolution():
     activation = nn.ReLU()
     reg = regularizer(activation)
-    output = activation(nn.BatchNorm1d(8)(nn.Conv1d(3, 8, 1)(torch.randn(2, 3, 11))))
+    stem = nn.Conv1d(3, 8, 1), nn.BatchNorm1d(8), nn.ReLU(), nn.MaxPool1d(2), nn.Dropout(), nn.AdaptiveAvgPool1d(1)
+    output = activation(nn.Sequential(*stem)(torch.randn(2, 3, 11)))
     torch.testing.assert_close(reg(), regularizer()(output.mean(2)))
 
 
@@ -89,6 +91,8 @@ def test_auto_sees_through_the_activation_after_a_one_dimensional_convolution():
         (nn.Identity(), (2, 7, 7, 96), {}),
         (nn.TransformerEncoderLayer(8, 2, 16), (5, 2, 8), {}),
         (Apply(lambda x: x.flatten(2).transpose(1, 2), nn.Conv2d(3, 8, 1)), (2, 3, 4, 4), {}),
+        (nn.TransformerEncoderLayer(8, 2, 16), (5, 2, 8), {"pool": "cls"}),
+        (Apply(lambda x: x.flatten(2).transpose(1, 2), nn.Conv2d(3, 16, 1)), (2, 3, 4, 4), {}),
         (nn.LSTM(3, 8, batch_first=True), (2, 5, 3), {}),
         (Apply(lambda x: {"a": x, "b": x}), (2, 8), {}),
         (nn.Identity(), (2, 8, 3, 3), {"pool": "cls"}),
@@ -129,6 +133,12 @@ def test_a_callable_that_saves_its_input_survives_an_in_place_relu():
 
 
 MASK = torch.tensor([[1, 1, 0, 0], [0, 1, 1, 1], [0, 0, 0, 0]])
+pytestmark = pytest.mark.filterwarnings("ignore:Some rows of the mask")
+
+
+def test_a_mask_of_the_wrong_polarity_draws_a_warning():
+    with pytest.warns(UserWarning, match="invert"):
+        regularizer()(torch.randn(2, 2, 8, requires_grad=True), mask=torch.tensor([[False, False], [False, True]]))
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])

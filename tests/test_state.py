@@ -180,3 +180,38 @@ def test_copies_of_an_unused_regularizer_may_see_different_widths():
     for width, reg in ((3, copy.deepcopy(template)), (5, copy.deepcopy(template)), (7, template)):
         features = torch.randn(4, width, requires_grad=True)
         assert_identical(reg(features), regularizer()(features))
+
+
+def test_a_model_built_on_the_meta_device_works_once_it_has_weights():
+    with torch.device("meta"):
+        late = regularized_net()
+    model = regularized_net()
+    late.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    assert_same_state(train_regularized(late, range(2)), train_regularized(model, range(2)))
+
+
+def test_part_of_a_state_inside_a_host_is_reported_and_not_loaded():
+    state = train_regularized(regularized_net(), range(1)).state_dict()
+    del state["reg.discriminator"]
+    model = regularized_net()
+    assert model.load_state_dict(state, strict=False).missing_keys == ["reg.discriminator"]
+    assert_same_state(model.reg, regularizer())
+    with pytest.raises(RuntimeError, match=r"reg\.discriminator"):
+        model.load_state_dict(state)
+
+
+def test_an_average_of_state_dicts_loads():
+    state = state_after_a_batch()
+    reg = regularizer()
+    reg.load_state_dict({name: 0.9 * tensor + 0.1 * tensor for name, tensor in state.items()})
+    torch.testing.assert_close(reg.state_dict() | {"seed": state["seed"]}, state)
+
+
+def test_a_state_cast_to_half_starts_afresh_with_a_warning():
+    state = {
+        name: value.half() if value.is_floating_point() else value for name, value in state_after_a_batch().items()
+    }
+    reg = regularizer()
+    with pytest.warns(UserWarning, match="half precision"):
+        reg.load_state_dict(state)
+    assert_same_state(reg, regularizer())

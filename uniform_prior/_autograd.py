@@ -19,6 +19,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_reentrant_checkpoint() -> bool:
+    """True in the forward of an autograd.Function, which unlike no_grad turns off forward-mode gradients too."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def in_func_transform() -> bool:
     """True inside torch.func.grad or vmap, whose tensors must not outlive them."""
     return torch._C._are_functorch_transforms_active()

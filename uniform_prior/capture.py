@@ -7,9 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from uniform_prior._autograd import BackwardWatch, graph_is_spent, in_backward, in_func_transform
+from uniform_prior._autograd import (
+    BackwardWatch,
+    graph_is_spent,
+    in_backward,
+    in_func_transform,
+    in_reentrant_checkpoint,
+)
 from uniform_prior.pooling import Pooling
 
 MAX_TRAINING_PASSES = 64
@@ -26,9 +32,10 @@ _CONSUMED = "the layer has not run since the last reg(). Call reg() once after e
 _BACKPROPAGATED = "the last one has been back-propagated. Add reg() to the loss before backward()."
 _PAUSED = "the layer last ran inside reg.paused(). Run the passes that should count outside it."
 _NO_GRADIENTS = (
-    "the layer last ran without gradients. Under reentrant activation checkpointing, pass use_reentrant=False. "
-    "If that pass was validation or a teacher, call reg() before it or run it inside reg.paused()."
+    "the layer last ran without gradients. If that pass was validation or a teacher, call reg() before it or run it "
+    "inside reg.paused(). If it was checkpointed, pass use_reentrant=False."
 )
+_REENTRANT = "The layer ran under reentrant checkpointing, which hides its gradients. Pass use_reentrant=False."
 _TRANSFORMED = (
     "the layer last ran inside a torch.func transform. Run the pass that should count outside grad and vmap; "
     "functional_call alone is fine."
@@ -67,6 +74,15 @@ def _tensors_with_gradients(value: object) -> Iterator[Tensor]:
             yield from _tensors_with_gradients(item)
 
 
+def _drop_frozen_passes(slots: tuple[_Pass, ...]) -> None:
+    """No backward ever reaches a frozen layer, so its passes pile up, and would dilute the first one after it thaws."""
+    has_graph = {slot: slot.features.requires_grad for slot in slots if isinstance(slot.features, Tensor)}
+    if any(has_graph.values()):
+        for slot in has_graph:
+            if not has_graph[slot]:
+                slot.drop()
+
+
 class _Hook:
     """The part that sits on the layer. A copy is empty and does nothing until a `Capture` claims it."""
 
@@ -85,7 +101,9 @@ class _Hook:
         self.on_output(layer, (), args[0] if args else next(iter(kwargs.values()), None))
 
     def on_output(self, layer: nn.Module, args: tuple[Any, ...], output: object) -> None:
-        if self.pooling is None or torch.compiler.is_exporting():
+        if self.pooling is None or torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return
+        if isinstance(output, fx.Proxy):
             return
         compiling = torch.compiler.is_compiling()
         if not compiling and in_func_transform():
@@ -98,7 +116,7 @@ class _Hook:
         elif compiling:
             self._push(layer.training, None if features is None else _Pass(features))
         elif not in_backward():
-            latest = None
+            latest = _Pass(_REENTRANT) if in_reentrant_checkpoint() else None
             if features is not None:
                 latest = _Pass(features)
                 # The inputs too, since the loss may bypass the layer and still free the graph before it.
@@ -159,6 +177,7 @@ class Capture:
         """The pending passes, oldest first, or an error that says why there are none."""
         passes = []
         for slots in (self._hook.training_passes, self._hook.eval_passes):
+            _drop_frozen_passes(slots)
             passes += [slot.features for slot in reversed(slots[:-1]) if slot.is_pending()]
             if slots[-1].is_pending():
                 warnings.warn(
@@ -170,6 +189,9 @@ class Capture:
         if not passes:
             why = _REMOVED if self._hook.pooling is None else self._hook.why_none
             raise RuntimeError(f"reg() has no pending forward pass: {why}")
+        if any(features is _REENTRANT for features in passes):
+            self.consume()
+            raise RuntimeError(_REENTRANT)
         # The replicas of nn.DataParallel finish in any order.
         return sorted(passes, key=lambda features: features.get_device() if isinstance(features, Tensor) else -1)  # type: ignore[arg-type]
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 _MAP_WIDTHS = ("in_channels", "out_channels", "num_features", "num_channels")
 _TOKEN_WIDTHS = ("in_features", "out_features", "embedding_dim", "hidden_size", "normalized_shape")
+_NODES_TO_LOOK_BACK = 24
 _POOLS_1D = (nn.MaxPool1d, nn.AvgPool1d, nn.AdaptiveMaxPool1d, nn.AdaptiveAvgPool1d)
 
 
@@ -15,18 +16,20 @@ def _declared_widths(layer: nn.Module, attributes: tuple[str, ...]) -> set[int]:
         if next(module.children(), None) is None:  # containers reuse these names for other things
             for attribute in attributes:
                 value = getattr(module, attribute, None)
-                width = value[-1] if isinstance(value, tuple) and value else value
+                width = value[-1] if isinstance(value, tuple) and len(value) == 1 else value
                 if isinstance(width, int):
                     widths.add(width)
     return widths
 
 
-def _made_by_convolution(tensor: Tensor) -> bool:
-    """Looks back through activations, which have no layout of their own."""
+def _made_by_convolution(tensor: Tensor) -> bool | None:
+    """Looks back through activations, pools and dropout, which keep a layout. None if compiling hid them."""
     node = tensor.grad_fn
-    for _ in range(6):
+    for _ in range(_NODES_TO_LOOK_BACK):
         if node is None or not node.next_functions:
             break
+        if "Compiled" in node.name():
+            return None
         if "Convolution" in node.name():
             return True
         if any(word in node.name() for word in ("Transpose", "Permute", "View", "mm", "LayerNorm", "Cat")):
@@ -77,6 +80,9 @@ class Layout:
         first, last = sequences.shape[1] in self.widths, sequences.shape[-1] in self.widths
         if self.convolutional and self.dense:
             return None if first == last else (1 if first else -1)
-        if self.convolutional:
-            return None if last and not first else 1
-        return 1 if not self.dense and _made_by_convolution(sequences) else -1
+        if self.dense:
+            return -1
+        if self.convolutional:  # a patch embedding turns its maps into tokens
+            return 1 if not last or _made_by_convolution(sequences) else None
+        convolved = _made_by_convolution(sequences)
+        return None if convolved is None else (1 if convolved else -1)

@@ -1,5 +1,6 @@
 """Turning a layer's output into (batch, width)."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -119,15 +120,15 @@ class Pooling:
         return reduced
 
     def _as_tokens(self, sequences: Tensor) -> Tensor:
-        if self.pool not in ("auto", "mean"):
-            return sequences
-        if self.layout.sequence_first and self.pool == "auto":
+        if self.layout.sequence_first and self.pool in ("auto", "mean", "cls"):
             raise ValueError(
                 f"The layer has batch_first=False, so {tuple(sequences.shape)} may be (tokens, batch, width). "
-                'If it is, pass pool=lambda tokens: tokens.mean(0); if the batch comes first, pool="mean".'
+                "Pass a callable that knows, such as pool=lambda tokens: tokens.mean(0)."
             )
+        if self.pool not in ("auto", "mean"):
+            return sequences
         axis = self.layout.sequence_axis(sequences)
-        if axis is None and self.pool == "auto":
+        if axis is None:
             raise ValueError(self._cannot_pool(sequences))
         return sequences.transpose(1, 2) if axis == 1 else sequences
 
@@ -139,8 +140,14 @@ class Pooling:
         if self.pool == "cls":
             real = real & (real.cumsum(1) == 1)  # the first real token, wherever the padding is
         counts = real.sum(1, keepdim=True)
-        means = torch.where(real[..., None], tokens, 0).sum(1) / counts.clamp(min=1)
-        return means[counts[:, 0] > 0]
+        means = (torch.where(real[..., None], tokens, 0).sum(1) / counts.clamp(min=1))[counts[:, 0] > 0]
+        if len(means) < len(tokens):
+            warnings.warn(
+                "Some rows of the mask are all padding, and are left out. The mask must be 1 for real tokens: "
+                "invert one that marks the padding, as src_key_padding_mask does.",
+                stacklevel=2,
+            )
+        return means
 
     def _cannot_pool(self, features: Tensor) -> str:
         shape = tuple(features.shape)

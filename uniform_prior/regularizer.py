@@ -55,8 +55,9 @@ class UniformityRegularizer(nn.Module):
         if divergence is not None and not isinstance(divergence, Divergence):
             raise TypeError(f"divergence must be an object such as Adversarial(), but is {divergence!r}.")
         self.weight = weight
-        self._prior = Uniform(-1.0, 1.0) if prior is None else prior
-        check_prior(self._prior)
+        with torch.device("cpu"):  # hosts build their models on the meta device
+            self._prior = Uniform(-1.0, 1.0) if prior is None else prior
+            check_prior(self._prior)
         self._divergence = Adversarial() if divergence is None else divergence
         self._pooling = Pooling(pool, Layout.of(layer))
         self._state = State(derive_seed(torch.initial_seed() if seed is None else int(seed)))
@@ -183,10 +184,15 @@ class UniformityRegularizer(nn.Module):
         for name, tensor in self._state.to_tensors(self._divergence, self._shapes).items():
             destination[prefix + name] = tensor
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_reports: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing_keys: list[str], *_: Any
+    ) -> None:
         tensors = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
-        if prefix and not tensors:
-            return  # a host's checkpoint from before the regularizer was added
+        names = stored_names(self._divergence)
+        if prefix and set(tensors) < set(names):
+            # None at all is a host's checkpoint from before the regularizer. On a part, the host's strict= decides.
+            missing_keys += [prefix + name for name in names if tensors and name not in tensors]
+            return
         with torch.inference_mode(False):
             self._set_state(self._state.from_tensors(tensors, self._divergence))
         self._stats, self._last_features = {}, None

@@ -1,6 +1,7 @@
 """All that a regularizer has learned, and its stored format."""
 
 import hashlib
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -93,6 +94,13 @@ class State:
                 f"The state was saved for features of width {width}, but this regularizer has seen width "
                 f"{self.width}. Load it into a new regularizer on the layer that it was saved for."
             )
+        if any(getattr(tensor, "dtype", None) in (torch.float16, torch.bfloat16) for tensor in tensors.values()):
+            warnings.warn(
+                "The regularizer's state was cast to half precision, which Adam's moments do not survive, so it starts "
+                "afresh. To resume it, keep its tensors as they were saved.",
+                stacklevel=2,
+            )
+            return State(seed)
         fresh = divergence.initial_state(width, _generator(seed))
         learned = {name: _checked_copy(name, tensors[name], like, divergence) for name, like in fresh.items()}
         return State(seed, width, steps, learned)
@@ -109,19 +117,21 @@ def _beside(features: Tensor, tensor: Tensor) -> Tensor:
 
 def _counter(tensors: Mapping[str, object], name: str) -> int:
     value = tensors.get(name)
-    if not isinstance(value, Tensor) or value.numel() != 1 or value.is_floating_point() or value < 0:
+    if not isinstance(value, Tensor) or value.numel() != 1 or not value.isfinite() or value < 0:
         raise ValueError(
             f"The regularizer's state needs a whole number as {name!r}, but has {value!r}. "
             "Load what reg.state_dict() returned, unchanged."
         )
-    return int(value)
+    return min(round(value.item()), 2**63 - 1)  # averaging state dicts turns integers into floats
 
 
 def _checked_copy(name: str, stored: object, like: Tensor, divergence: Divergence) -> Tensor:
     # Integer tensors describe the settings, and floating-point ones are learned.
     if not isinstance(stored, Tensor) or stored.shape != like.shape:
         fault = f"does not have the shape {tuple(like.shape)}"
-    elif not like.is_floating_point() and not torch.equal(stored.to(like), like):
+    elif not like.is_floating_point():
+        if torch.equal(stored.to("cpu", torch.float64).round().long(), like):
+            return like
         fault = f"is {stored.tolist()}, not {like.tolist()}"
     elif not stored.isfinite().all():
         fault = "is not finite"

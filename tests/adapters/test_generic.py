@@ -143,6 +143,7 @@ def test_lazy_layers():
 def test_an_untraceable_model_with_one_linear_layer():
     model = Branching()
     model.hidden = model.other = nn.Identity()
+    model.classifier = model._modules.pop("classifier")  # now defined last
     assert hooked_by(attach(model), model) is model.classifier
 
 
@@ -176,3 +177,19 @@ def test_what_is_not_a_model_is_refused():
         attach("resnet18")
     with pytest.raises(ValueError, match="whole model"):
         attach(nn.Linear(2, 2))
+
+
+def test_a_forward_that_takes_the_length_of_its_input():
+    class Flattening(nn.Sequential):
+        def forward(self, images):
+            return self[1](self[0](images.view(len(images), -1)).relu())
+
+    model = Flattening(nn.Linear(12, 8), nn.Linear(8, 2))
+    assert hooked_by(attach(model), model) is model[1]
+
+
+def test_a_lone_linear_layer_inside_an_untraceable_model_is_not_taken_for_its_head():
+    model = Branching()
+    model.hidden = model.other = nn.Identity()
+    with pytest.raises(ValueError, match="cannot follow"):
+        attach(model)

@@ -76,7 +76,7 @@ def test_combines_with_another_trainer(tmp_path):
     assert_same_weights(trainer.model, plain_text_training("language model", seen, 2))
 
 
-@pytest.mark.parametrize(("mask_key", "padding_counts"), [("attention_mask", False), (None, True)])
+@pytest.mark.parametrize(("mask_key", "padding_counts"), [("auto", False), (None, True)])
 def test_padding_counts_only_without_the_mask(mask_key, padding_counts, tmp_path):
     weights = []
     for extra_padding in (0, 9):
@@ -102,6 +102,8 @@ def test_a_decoder_has_its_own_mask(tmp_path):
     model = transformers.T5ForConditionalGeneration(config)
     reg, texts = strong(model.get_decoder()), Collator("language model")(sentences(4))
     arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    with pytest.raises(ValueError, match="two padding masks"):
+        UniformityTrainer(model, arguments, regularizer=reg)
     trainer = UniformityTrainer(model, arguments, regularizer=reg, mask_key="decoder_attention_mask")
     batch = {"input_ids": torch.ones(4, 9, dtype=torch.long), "labels": texts["labels"]}
     batch |= {"decoder_input_ids": texts["input_ids"], "decoder_attention_mask": texts["attention_mask"]}

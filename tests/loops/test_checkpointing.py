@@ -46,3 +46,12 @@ def test_a_call_inside_a_checkpointed_function_is_refused():
     reg = regularizer(model.body)
     with pytest.raises(RuntimeError, match=r"checkpointed function.*Call it outside"):
         checkpoint(lambda images: model(images).sum() + reg(), batch(0)[0], use_reentrant=False).backward()
+
+
+def test_a_reentrant_pass_beside_a_plain_one_is_not_lost_in_silence():
+    model = Net()
+    reg = regularizer(model.body)
+    images = batch(0)[0].requires_grad_()
+    model(images), checkpoint(model, images, use_reentrant=True)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        reg()

@@ -127,3 +127,11 @@ def test_export_leaves_the_regularizer_out():
     with pytest.raises(RuntimeError, match="never ran"):
         reg()
     torch.testing.assert_close(exported(images), model(images))
+
+
+def test_a_layout_that_compiling_hides_is_not_guessed():
+    model = torch.nn.Sequential(torch.nn.Conv1d(3, 16, 3), torch.nn.ReLU())
+    reg = regularizer(model[1])
+    torch.compile(model, backend="aot_eager")(torch.randn(4, 3, 42))
+    with pytest.raises(ValueError, match="pool="):
+        reg()

@@ -38,7 +38,8 @@ def _final_linear(model: nn.Module) -> nn.Module:
     try:
         graph = _trace(model)
     except Exception as error:  # tracing runs the user's code, which may raise anything
-        if len(linears) == 1:
+        matrices = [name for name, part in model.named_modules() if _has_weight_matrix(part.parameters(recurse=False))]
+        if linears == matrices[-1:]:
             return model.get_submodule(linears[0])
         raise _undecided(model, f"torch.fx cannot follow its forward ({error})", linears) from error
 
@@ -52,7 +53,15 @@ def _final_linear(model: nn.Module) -> nn.Module:
     return model.get_submodule(names[0])
 
 
+class _SizedProxy(fx.Proxy):
+    def __len__(self) -> int:
+        return 1  # for `x.view(len(x), -1)`: only the flow of data matters here
+
+
 class _Tracer(fx.Tracer):
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _SizedProxy(node, self)
+
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return isinstance(module, nn.Linear) or super().is_leaf_module(module, name)
 

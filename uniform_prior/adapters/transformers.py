@@ -23,12 +23,12 @@ class _Regularized(_Trainer):
     """`transformers.Trainer` with two more keyword arguments.
 
     `regularizer` is hooked on a layer of the model. `mask_key` names the batch's padding mask for that layer;
-    batches without it, and every batch under `None`, are pooled whole.
+    under `None` batches are pooled whole. `"auto"` is `attention_mask`, where a batch has one.
     To extend another trainer, derive from both: `class Mine(UniformityTrainer, Seq2SeqTrainer)`.
     """
 
     def __init__(
-        self, *args: Any, regularizer: UniformityRegularizer, mask_key: str | None = "attention_mask", **kwargs: Any
+        self, *args: Any, regularizer: UniformityRegularizer, mask_key: str | None = "auto", **kwargs: Any
     ) -> None:
         if not isinstance(regularizer, UniformityRegularizer) or regularizer._capture is None:
             raise TypeError(
@@ -38,6 +38,11 @@ class _Regularized(_Trainer):
         self.regularizer = regularizer
         self.mask_key = mask_key
         super().__init__(*args, **kwargs)
+        if mask_key == "auto" and getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
+            raise ValueError(
+                'An encoder-decoder model has two padding masks. Pass mask_key="attention_mask" for a layer of the '
+                'encoder, or mask_key="decoder_attention_mask" for one of the decoder.'
+            )
 
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -63,7 +68,9 @@ class _Regularized(_Trainer):
         super().log(logs, *args, **kwargs)
 
     def _padding_mask(self, inputs: Any) -> torch.Tensor | None:
-        if self.mask_key not in (None, "attention_mask") and self.mask_key not in inputs:
+        if self.mask_key == "auto":
+            return inputs.get("attention_mask")
+        if self.mask_key is not None and self.mask_key not in inputs:
             raise KeyError(f"mask_key={self.mask_key!r} is not in the batch, which holds {', '.join(inputs)}.")
         return inputs.get(self.mask_key)
 

@@ -57,9 +57,10 @@ def plan(benchmark: Benchmark, options: Options) -> list[Job]:
     if len(set(names)) < len(names):
         raise ValueError(f"Cells need names of their own, but they are {names}.")
     chosen = [(cell, variant) for cell in cells for variant in _chosen_variants(cell, options.only)]
-    if not chosen:
-        labels = "".join(f"\n  {cell.name}: {variant}" for cell in cells for variant in cell.variants)
-        raise ValueError(f"--only {' '.join(options.only)} matches nothing. The {options.scale} scale has:{labels}")
+    labels = [f"{cell.name}: {variant}" for cell in cells for variant in cell.variants]
+    if unmatched := [text for text in options.only if not any(matches(label, [text]) for label in labels)]:
+        listing = "\n  ".join(labels)
+        raise ValueError(f"--only {' '.join(unmatched)} matches nothing. The {options.scale} scale has:\n  {listing}")
     return [
         Job(benchmark, options, cell, variant, seed, (names.index(cell.name), list(cell.variants).index(variant)))
         for seed in range(options.seeds)

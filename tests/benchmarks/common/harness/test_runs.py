@@ -188,6 +188,9 @@ def test_a_gpu_defaults_to_the_paper_scale(tmp_path):
         (["--device", "cuda:99"], "This machine has: cpu"),
         (["--only", "nothing"], "fast: decay"),
         (["--workers", "2"], "Pass --workers 1"),
+        (["--only", "fast", "typo"], "typo matches nothing"),
+        (["--checkpoint-seconds", "nan"], "at least 0"),
+        (["--report", "--seeds", "1"], "drop --seeds"),
         (["--report"], "holds no results"),
     ],
 )
