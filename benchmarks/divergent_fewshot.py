@@ -1,6 +1,7 @@
 """Divergent Search, Tables 2-4 and Figure 4: Reptile pre-trained without labels, on Omniglot and mini-ImageNet."""
 
 import argparse
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -31,6 +32,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "fixed random labels": {"method": "fixed labels"},
     "UMTRA, low augmentation": {"method": "umtra"},
     "supervised": {"method": "supervised"},
+    "warm Adam only": {"method": "warm adam"},  # our control: the first weights, with the optimizer of random search
 }
 # Each row adds one departure from the paper. None trains the robustness copy, which would double the cost.
 ABLATION: dict[str, dict[str, Any]] = {
@@ -131,9 +133,17 @@ def run(run: Run[Settings]) -> dict[str, float]:
         def curve() -> float:
             return score(splits.curve, 5, settings.curve_tasks)
 
+        first_weights = copy.deepcopy(model.state_dict())
+
+        def step(index: int) -> Tensor:
+            loss = reptile.step(batch_of(index))
+            if settings.method == "warm adam":
+                model.load_state_dict(first_weights)
+            return loss
+
         on_test_classes = settings.splits == "paper"
         run.fit(
-            lambda step: reptile.step(batch_of(step)),
+            step,
             steps=steps,
             state={"model": model, "reptile": reptile},
             validate=curve if settings.curve_tasks and not on_test_classes else None,

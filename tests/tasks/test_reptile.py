@@ -147,3 +147,37 @@ def test_two_ranks(tmp_path, monkeypatch):
         assert "positive value" in rank["errors"][2] or "Another rank" in rank["errors"][2]
     assert_same(first["searched"], second["searched"])
     assert not torch.equal(first["images"], second["images"])
+
+
+def test_an_encoder_without_a_head_is_refused():
+    with pytest.raises(ValueError, match="linear head of width 3"):
+        Reptile(classifier()[:-1]).step(labelled_batch(2))
+
+
+def test_a_head_that_the_optimizer_does_not_know_is_refused():
+    model = classifier()
+    reptile = Reptile(model)
+    model[-1] = torch.nn.Linear(32, 3)
+    with pytest.raises(ValueError, match="finished model"):
+        reptile.step(labelled_batch(2))
+
+
+def test_double_images_and_an_infinite_buffer_change_nothing():
+    plain = classifier()
+    masked = copy.deepcopy(plain)
+    masked.register_buffer("mask", torch.tensor([-torch.inf]), persistent=False)
+    inputs, targets = labelled_batch(2)["train"]
+    Reptile(plain).step({"train": (inputs, targets)})
+    Reptile(masked).step({"train": (inputs.double(), targets)})
+    torch.testing.assert_close(masked.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert masked.mask == -torch.inf
+
+
+def test_adapting_restores_the_mode_and_refuses_inference_mode():
+    reptile = Reptile(classifier())
+    support = [part[0] for part in labelled_batch(1)["train"]]
+    with reptile.adapted(*support, steps=1) as tuned:
+        tuned.eval()
+    assert all(module.training for module in reptile.model.modules())
+    with pytest.raises(RuntimeError, match="no_grad"), torch.inference_mode(), reptile.adapted(*support):
+        pass

@@ -140,7 +140,7 @@ def test_only_the_searched_images_are_read():
     tasks = sampler(data, strategy=DivergentSearch(steps=1, quality=False))
     assert data.reads == 0
     tasks[0]
-    assert data.reads == 30
+    assert data.reads == 40
 
 
 @pytest.mark.parametrize(
@@ -259,3 +259,27 @@ def test_the_manuals_examples_run():
         exec(block, names)
     assert names["reptile"].state_dict()["steps"] == 4
     assert names["predictions"].shape == (10,)
+
+
+@pytest.mark.parametrize("last", [torch.nn.Softmax(1), torch.nn.LogSoftmax(1)])
+def test_a_wrong_head_is_seen_behind_a_softmax(last):
+    with pytest.raises(ValueError, match="width 10, but ways is 5"):
+        DivergentTaskSampler(images(), classifier(10).append(last))[0]
+
+
+def test_a_model_that_holds_tensors_with_a_graph_gives_the_same_task():
+    model = classifier(5)
+    expected = DivergentTaskSampler(images(), model)[0]["train"][:]
+    model.kept = copy.deepcopy(model)(images(4))
+    torch.testing.assert_close(DivergentTaskSampler(images(), model)[0]["train"][:], expected)
+
+
+def test_the_smallest_episode_finds_a_task():
+    episode = DivergentTaskSampler(images(), classifier(2), ways=2, shots=1, test_shots=1)[0]
+    assert episode["train"][:][1].tolist() == episode["test"][:][1].tolist() == [0, 1]
+
+
+def test_labels_in_the_place_of_images_are_refused():
+    swapped = torch.utils.data.TensorDataset(torch.arange(200), images())
+    with pytest.raises(ValueError, match="image before the label"):
+        DivergentTaskSampler(swapped, classifier(5))[0]

@@ -86,7 +86,12 @@ def _copy_for_search(model: nn.Module) -> nn.Module:
         model = getattr(model, "_orig_mod", None) or model.module  # type: ignore[assignment]
     if next(model.parameters(), None) is None:
         raise ValueError("The search mutates and trains copies of the model, but the model has no parameters.")
-    model = copy.deepcopy(model).eval()
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("The search cannot swap the weights of a scripted model. Pass the nn.Module that it came from.")
+    # deepcopy refuses tensors with a graph, such as kept features or the weights that weight_norm and prune compute.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    detached = {id(value): value.detach().clone() for value in attributes if getattr(value, "grad_fn", None)}
+    model = copy.deepcopy(model, detached).eval()
     for module in model.modules():
         if isinstance(module, _BatchNorm):
             module.running_mean = module.running_var = None

@@ -20,7 +20,9 @@ def find_head(model: nn.Module, images: Tensor, *, ways: int, encoder: bool) -> 
     if not encoder and last is not None and last_output.shape == output.shape and output.dim() == 2:
         if last.out_features == ways:
             return last, last.in_features
-        if torch.equal(last_output, output):
+        if any(
+            torch.allclose(output, like) for like in (last_output, last_output.softmax(1), last_output.log_softmax(1))
+        ):
             raise ValueError(
                 f"The model ends in a linear head of width {last.out_features}, but ways is {ways}. Give it a head of "
                 f"width {ways}, or pass encoder=True if that layer gives an embedding."
@@ -43,4 +45,7 @@ def _trace(model: nn.Module, images: Tensor) -> tuple[object, nn.Linear | None, 
             return model(images), *calls[0]
         except (RuntimeError, ValueError) as error:
             error_text = f"The model failed on a batch of the data set's images, of shape {tuple(images.shape)}"
-            raise ValueError(f"{error_text}. Check their size and that channels come first: {error}") from error
+            raise ValueError(
+                f"{error_text}. Check their size and that channels come first; if the model takes whole episodes, "
+                f"pass the encoder inside it: {error}"
+            ) from error

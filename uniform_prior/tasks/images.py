@@ -35,6 +35,8 @@ class ImageSource:
                 images = self._items[list(positions)].detach()
             else:
                 images = _stack([_image_of(self._items[position]) for position in positions])
+        if images.dim() < 2:
+            raise ValueError("The data set's images are single numbers. In each item, put the image before the label.")
         if not images.is_floating_point():
             return images / 255 if images.dtype == torch.uint8 else images.to(torch.get_default_dtype())
         finite = images.isfinite().reshape(len(images), -1).all(1)

@@ -88,7 +88,8 @@ class Reptile:
                 order = generator_from(self._seed, self._steps, task)
                 batches = mini_batches(len(labels), self._inner_batch, self._inner_steps, order)
                 losses.append(self._learn(images, labels, batches, self.regularizer))
-                weighted_change += value * (self._weights() - start)
+                end = self._weights()
+                weighted_change += value * torch.where(end == start, 0, end - start)  # a mask's -inf has not changed
                 self._assign(start)
             self._assign(start + self.step_size * _weighted_mean(weighted_change, values))
         self._share_optimizer_state()
@@ -100,6 +101,8 @@ class Reptile:
         """The model, fine-tuned on one task without the regularizer. Afterwards it and the optimizer are as before."""
         require(is_count(steps), "steps", steps, "a positive integer")
         require(is_count(batch_size), "batch_size", batch_size, "a positive integer")
+        if torch.is_inference_mode_enabled():
+            raise RuntimeError("adapted needs gradients, which inference_mode forbids. Evaluate under torch.no_grad().")
         _unpack({"train": (inputs[None], targets[None])})
         device, restore = self._tensors()[0].device, self._snapshot()
         try:
@@ -129,10 +132,13 @@ class Reptile:
     @torch.enable_grad()
     def _learn(self, images: Tensor, labels: Tensor, batches: Tensor, extra: Callable[[], Tensor] | None) -> Tensor:
         """Eq. 6: the learner ψ trains on the task's labels. Returns its mean loss."""
+        self._check_optimizer()
+        if images.is_floating_point():
+            images = images.to(self._tensors()[0].dtype)
         losses, classes = [], int(labels.max()) + 1
         for rows in batches.to(images.device):
             logits = self.model(images[rows])
-            _check_logits(logits, classes)
+            _check_logits(logits, classes, self.model)
             loss = F.cross_entropy(logits, labels[rows])
             self.optimizer.zero_grad()
             (loss if extra is None else loss + extra()).backward()
@@ -140,6 +146,14 @@ class Reptile:
             losses.append(loss.detach())
         self.optimizer.zero_grad()
         return torch.stack(losses).mean()
+
+    def _check_optimizer(self) -> None:
+        trained = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
+        if not trained <= set(self.model.parameters()):
+            raise ValueError(
+                "The optimizer holds parameters that the model does not, as after replacing a head. "
+                "Create Reptile and its optimizer from the finished model."
+            )
 
     def _tensors(self) -> list[Tensor]:
         """What a learner changes: running statistics are averaged just as weights are."""
@@ -159,8 +173,11 @@ class Reptile:
         """Returns the function that puts the model and the optimizer back as they are now."""
         tensors = [(tensor, tensor.detach().clone()) for tensor in (*self.model.parameters(), *self.model.buffers())]
         states = {parameter: copy.deepcopy(state) for parameter, state in self.optimizer.state.items()}
+        modes = [(module, module.training) for module in self.model.modules()]
 
         def restore() -> None:
+            for module, training in modes:
+                module.training = training
             for tensor, saved in tensors:
                 tensor.detach().copy_(saved)
             self.optimizer.state.clear()
@@ -247,8 +264,11 @@ def _unpack(batch: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
     return inputs, targets.long(), values
 
 
-def _check_logits(logits: object, classes: int) -> None:
-    if not isinstance(logits, Tensor) or logits.dim() != 2 or logits.shape[1] < classes:
+def _check_logits(logits: object, classes: int, model: nn.Module) -> None:
+    width = logits.shape[1] if isinstance(logits, Tensor) and logits.dim() == 2 else 0
+    # A task may leave some classes of a head unused, but an encoder's features are no logits.
+    heads = (module for module in model.modules() if getattr(module, "out_features", None) == width)
+    if width < classes or (width > classes and next(heads, None) is None):
         found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
         raise ValueError(
             f"The task has {classes} classes, but the model returned {found}. Give it a linear head of width {classes}."

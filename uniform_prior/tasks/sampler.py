@@ -20,6 +20,7 @@ from uniform_prior.tasks.strategies.divergent import DivergentSearch
 
 FORMAT_VERSION = 1
 PAPER_POOL_SIZE = 90
+SMALLEST_POOL_SIZE = 40  # the index memorises fewer images, and then no task has value
 
 
 class DivergentTaskSampler(Dataset[Episode]):
@@ -35,8 +36,8 @@ class DivergentTaskSampler(Dataset[Episode]):
         num_tasks: Tasks in an epoch, on each rank.
         strategy: How images get their labels. The default is `DivergentSearch()`.
         seed: Of every random choice.
-        pool_size: Images that one search looks at. The default is twice the episode's, or 90 with `shots=None`,
-            as far as the data set has them.
+        pool_size: Images that one search looks at. The default is twice the episode's and at least 40, or 90 with
+            `shots=None`, as far as the data set has them.
         encoder: Whether the model's output is features even though it ends in a linear layer.
     """
 
@@ -68,7 +69,8 @@ class DivergentTaskSampler(Dataset[Episode]):
         per_class = None if shots is None else int(shots + test_shots)
         fewest = int(ways) * (per_class or 1)
         if pool_size is None:
-            pool_size = max(fewest, min(len(source), PAPER_POOL_SIZE if shots is None else 2 * fewest))
+            wanted = PAPER_POOL_SIZE if shots is None else max(2 * fewest, SMALLEST_POOL_SIZE)
+            pool_size = max(fewest, min(len(source), wanted))
         require(is_integer(pool_size) and pool_size >= fewest, "pool_size", pool_size, f"an integer, at least {fewest}")
         self._request = Request(
             source=source,

@@ -32,6 +32,7 @@ def meta_batches(settings: Settings, classes: Tensor, model: nn.Module, seed: in
     strategy, shots = {
         "search": (search, settings.kept_shots),
         "random labels": (RandomLabels(), settings.kept_shots),
+        "warm adam": (RandomLabels(), settings.kept_shots),
         "fixed labels": (FixedRandomLabels(), settings.kept_shots),
         "umtra": (Umtra(low_augmentation), settings.train_shots),
     }[settings.method]

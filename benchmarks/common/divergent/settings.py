@@ -10,7 +10,7 @@ META_BATCH = 5
 class Settings:
     """
     Attributes:
-        method: "none", "search", "random labels", "fixed labels", "umtra" or "supervised".
+        method: "none", "search", "random labels", "fixed labels", "umtra", "supervised" or "warm adam".
         tasks: Of pre-training, the same for every method.
         train_shots: Images a class in a supervised or UMTRA task.
         pool_size: Images in one search.

@@ -18,7 +18,7 @@ _UNCHANGED = Rejection(
 )
 _WORTHLESS = Rejection(
     "the value was not positive: the index matched the teacher as well as the robustness copy did",
-    "That is common in shallow models. Lower index_lr, raise robustness_lr or pool_size, or pass quality=False.",
+    "That is common without batch norm. Pass robustness_lr=1e-2, a larger pool_size, or quality=False.",
 )
 _COLLAPSED = Rejection(
     "the teacher gave a class too few images", "Pass balanced=True, or take the whole batch with shots=None."
