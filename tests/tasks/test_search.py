@@ -176,3 +176,13 @@ def test_the_chance_equals_equation_11(c, m, n):
         return
     exact = n <= c and Fraction(factorial(c) * m**n * factorial(c * m - n), factorial(c - n) * factorial(c * m))
     assert chance_of_distinct_classes(classes=c, images_per_class=m, batch_size=n) == pytest.approx(float(exact))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_channels_last_model_stays_so_in_the_search(channels):
+    model = torch.nn.Conv2d(channels, 4, 3).to(memory_format=torch.channels_last)
+    pool, outputs = torch.rand(1, 4, channels, 6, 6), []
+    model.register_forward_hook(lambda _, __, output: outputs.append(output))
+    archive = Archive(model, pool[0], ways=3)
+    archive.features(archive.body[None], pool)
+    assert outputs[-1].is_contiguous(memory_format=torch.channels_last)
