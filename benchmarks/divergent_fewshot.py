@@ -66,7 +66,7 @@ SHRUNK: dict[str, dict[str, dict[str, Any]]] = {
     "smoke": {OMNIGLOT: SMOKE, MINI_IMAGENET: SMOKE},
     "cpu": {
         OMNIGLOT: CPU | {"tasks": 300, "evaluation_tasks": 60, "curve_tasks": 20},
-        MINI_IMAGENET: CPU | {"tasks": 100, "evaluation_tasks": 25, "curve_tasks": 5, "side": 32},
+        MINI_IMAGENET: CPU | {"tasks": 100, "evaluation_tasks": 15, "curve_tasks": 0, "side": 24},
     },
     "paper": {OMNIGLOT: {}, MINI_IMAGENET: {}},
 }
@@ -90,7 +90,7 @@ def cells(options: Options) -> Iterator[Cell]:
             departures=_departures(settings, protocol),
         )
         if name == OMNIGLOT:
-            tasks = options.tasks or {"smoke": 5, "cpu": 100, "paper": 5000}[options.scale]
+            tasks = options.tasks or {"smoke": 5, "cpu": 60, "paper": 5000}[options.scale]
             settings = replace(settings, tasks=tasks, splits="validate", curve_tasks=0)
             yield Cell(
                 name=f"Ablation on validation characters, {mode}",

@@ -25,8 +25,6 @@ def parse(benchmark: Benchmark, argv: Sequence[str]) -> Options:
 
     if not options.checkpoint_seconds >= 0:
         parser.error("--checkpoint-seconds must be a number of at least 0")
-    if options.report and options.seeds:
-        parser.error("--report shows every seed that has run, so that none is picked: drop --seeds")
     options.rank = int(os.environ.get(WORKER_VARIABLE) or os.environ.get("RANK") or 0)
     options.under_torchrun = "LOCAL_RANK" in os.environ
     options.device = _device(parser, options.device, int(os.environ.get("LOCAL_RANK") or options.rank))

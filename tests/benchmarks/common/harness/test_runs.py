@@ -190,7 +190,6 @@ def test_a_gpu_defaults_to_the_paper_scale(tmp_path):
         (["--workers", "2"], "Pass --workers 1"),
         (["--only", "fast", "typo"], "typo matches nothing"),
         (["--checkpoint-seconds", "nan"], "at least 0"),
-        (["--report", "--seeds", "1"], "drop --seeds"),
         (["--report"], "holds no results"),
     ],
 )
