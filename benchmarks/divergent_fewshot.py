@@ -80,13 +80,17 @@ def cells(options: Options) -> Iterator[Cell]:
     for name, protocol in PROTOCOLS.items():
         settings = replace(protocol, **SHRUNK[options.scale][name] | chosen)
         images = data.load(settings.dataset, options.data, size=None if name == OMNIGLOT else settings.side)
-        whole_batch = {"search, whole batch": SEARCH | {"kept_shots": None}}
+        variants = dict(METHODS)
+        if name == OMNIGLOT and options.scale == "paper":
+            variants["search, whole batch"] = SEARCH | {"kept_shots": None}
+        if name == OMNIGLOT and options.scale == "cpu":
+            del variants["diversity only"]  # the paper has it on mini-ImageNet alone, and here it ends the ablation
         yield Cell(
             name=f"{name}, {mode}",
             stands_for=name,
             data=[images],
             settings=settings,
-            variants=METHODS | (whole_batch if options.scale == "paper" and settings.kept_shots else {}),
+            variants=variants,
             departures=_departures(settings, protocol),
         )
         if name == OMNIGLOT:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,7 +13,6 @@ from urllib.parse import quote
 
 from common.harness import Benchmark, Results
 from common.harness.claims import MIN_SEEDS, VERDICTS, findings
-from common.harness.storage import Record
 from common.harness.tables import as_text, cells_table, claims_table, metric_tables, table
 from common.harness.training import LATE_SHARE
 
@@ -90,20 +90,18 @@ def _provenance(results: Results) -> str:
     records = results.records
     seeds = sorted({len(row.records) for row in results.rows})
     minutes = sum(record["seconds"] for record in records) / 60
+    # Only some of a scale's cells may have run.
+    flags = f"--seeds {seeds[-1]} --only {shlex.join(dict.fromkeys(row.cell for row in results.rows))}"
+    commands = (f"`{record['command']} {flags}`" for record in records)
     return "\n".join(
         [
-            f"- Command: {_distinct(f'`{_command(record, seeds[-1])}`' for record in records)}",
+            f"- Command: {_distinct(commands)}",
             f"- Seeds: {seeds[0]}" + (f" to {seeds[-1]}" if len(seeds) > 1 else "") + " for each variant",
             f"- Hardware: {_distinct(as_text(record['hardware']['name']) for record in records)}",
-            f"- Time: {minutes:,.0f} minutes, summed over {len(records)} runs, of which up to "
-            f"{max(record['hardware']['workers'] for record in records)} ran at once",
+            f"- Time: {minutes:,.0f} minutes of wall time, summed over {len(records)} runs that shared the machine",
             f"- Versions: {_distinct(f'{name} {v}' for record in records for name, v in record['versions'].items())}",
         ]
     )
-
-
-def _command(record: Record, seeds: int) -> str:
-    return f"{record['command']} --seeds {seeds}"
 
 
 def _distinct(texts: Iterable[str]) -> str:
