@@ -59,7 +59,7 @@ def test_many_skipped_steps_cause_no_recompiling_and_leave_nothing():
 
 
 @pytest.mark.parametrize(
-    "options", [{"source": "input"}, {"pool": "flatten"}, {"pool": lambda maps: maps.amax((2, 3))}], ids=str
+    "options", [{"source": "input"}, {"pool": "flatten"}, {"pool": lambda maps: maps.amax((2, 3))}]
 )
 def test_fullgraph_with_other_sources_and_pools(options):
     compiled = trained(lambda model: torch.compile(model, backend="aot_eager", fullgraph=True), 3, **options)
