@@ -35,7 +35,7 @@ converged when most of its runs have.
 | --- | --- |
 | reproduced | The baseline converged, and the interval excludes zero and reaches the paper's effect |
 | not reproduced | The baseline and the method converged, and the whole interval falls short of the paper's effect |
-| inconclusive | Any other outcome, or fewer than {MIN_SEEDS} seeds |
+| inconclusive | Any other outcome, fewer than {MIN_SEEDS} seeds, or far too little training to refute the claim |
 | not run | No published run covers the claim |
 
 A verdict holds for the cell as we ran it. Where its data, model or schedule departs from the paper's, as each section

@@ -36,7 +36,7 @@ def test_committed_results_hold_no_paths_and_come_from_the_current_revision():
 
 def test_a_section_names_its_method_and_gives_every_claim_a_verdict(published):
     page = report.page([BENCHMARK], published, published.parent / "docs")
-    assert "`python benchmarks/toy_benchmark.py --scale cpu --device cpu --steps 5 --seeds 3 --only fast slow`" in page
+    assert "`python benchmarks/toy_benchmark.py --scale cpu --device cpu --steps 5 --seeds 3 --only slow fast`" in page
     assert "- Seeds: 3 for each variant" in page
     assert re.search(r"\| slow +\| a line", page)
     assert re.search(r"\| fast +\| decay against plain \| \+0.25 .* cpu +\| inconclusive", page)
@@ -55,3 +55,13 @@ def test_smoke_results_and_unknown_files_are_refused(published, tmp_path):
     shutil.copy(published / "toy_benchmark.cpu.jsonl", tmp_path / "toy_benchmark.smoke.jsonl")
     with pytest.raises(ValueError, match="smoke"):
         report.page([BENCHMARK], tmp_path, tmp_path)
+
+
+def test_short_runs_never_refute_the_divergent_search():
+    (search,) = (benchmark for benchmark in report.declared_benchmarks() if benchmark.name == "divergent_fewshot")
+    scales = [results for results in Results.load_all(search, report.RESULTS) if results.scale == "cpu"]
+    lenient = dataclasses.replace(
+        search, claims=[dataclasses.replace(c, needs_paper_scale=False) for c in search.claims]
+    )
+    assert "not reproduced" in {finding.verdict for finding in report.findings(lenient, scales)}
+    assert "not reproduced" not in {finding.verdict for finding in report.findings(search, scales)}

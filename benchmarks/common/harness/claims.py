@@ -29,6 +29,7 @@ class Claim:
         metric: The headline metric unless given.
         relative_gain: For a claim given as a share of the baseline's figure: 0.3 for "30% more".
         lower_is_better: The direction of a claim for which the paper gives no figures.
+        needs_paper_scale: Whether smaller scales are too short to refute it, however flat their curves.
     """
 
     source: str
@@ -38,6 +39,7 @@ class Claim:
     metric: str | None = None
     relative_gain: float | None = None
     lower_is_better: bool = False
+    needs_paper_scale: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ def _test(claim: Claim, metric: str, gain: float | None, results: Results, row: 
         baseline_converged=baseline.converged,
         variant_converged=row.converged,
     )
+    if verdict == NOT_REPRODUCED and claim.needs_paper_scale and results.scale != "paper":
+        verdict, reason = INCONCLUSIVE, f"{reason}, but on a small share of the paper's training"
     return Finding(claim, verdict, reason, gain, difference, row.cell, results.scale)
 
 
