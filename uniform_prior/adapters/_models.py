@@ -3,17 +3,15 @@
 from typing import Any
 
 from torch import nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from uniform_prior._wrappers import without_wrappers
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside `torch.compile` and the data-parallel wrappers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"attach() takes a torch.nn.Module, not {type(model).__name__}.")
-    if isinstance(model, DataParallel | DistributedDataParallel):
-        return unwrap(model.module)
-    compiled = dict(model.named_children()).get("_orig_mod")
-    return model if compiled is None else unwrap(compiled)
+    return without_wrappers(model)
 
 
 def refuse_placement(options: dict[str, Any]) -> None:

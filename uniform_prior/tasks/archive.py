@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from uniform_prior._wrappers import without_wrappers
 from uniform_prior.tasks.head import find_head
 
 
@@ -82,8 +83,7 @@ class Archive:
 
 
 def _copy_for_search(model: nn.Module) -> nn.Module:
-    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or hasattr(model, "_orig_mod"):
-        model = getattr(model, "_orig_mod", None) or model.module  # type: ignore[assignment]
+    model = without_wrappers(model)
     if next(model.parameters(), None) is None:
         raise ValueError("The search mutates and trains copies of the model, but the model has no parameters.")
     if isinstance(model, torch.jit.ScriptModule):

@@ -1,0 +1,12 @@
+"""Seeing through the modules that torch wraps around a model."""
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+
+def without_wrappers(model: nn.Module) -> nn.Module:
+    """The model inside `torch.compile` and the data-parallel wrappers."""
+    if isinstance(model, DataParallel | DistributedDataParallel):
+        return without_wrappers(model.module)
+    compiled = dict(model.named_children()).get("_orig_mod")
+    return model if compiled is None else without_wrappers(compiled)
