@@ -29,14 +29,18 @@ CONTROL: dict[str, dict[str, Any]] = {"feature L2": {"penalty": "feature L2"}}
 ALL = PAIR | RIVALS | CONTROL
 
 CPU_CELLS: dict[tuple[str, str], tuple[dict[str, Any], dict[str, Any]]] = {
-    ("CIFAR-FS", "matching"): (ALL, {"width": 32, "tasks": 4, "queries": 5, "schedule": Schedule(steps=2000, lr=3e-3)}),
     ("Omniglot", "prototypical"): (
-        PAIR | CONTROL,
-        {"training_ways": 60, "tasks": 1, "queries": 1, "schedule": Schedule(steps=1500, lr=5e-3)},
+        ALL,
+        {"strided": True, "training_ways": 60, "tasks": 1, "queries": 1, "schedule": Schedule(steps=1500, lr=5e-3)},
     ),
     ("Omniglot", "MAML"): (
         PAIR,
-        {"width": 32, "tasks": 8, "queries": 3, "schedule": Schedule(steps=1200, lr=5e-3), "validation_tasks": 100},
+        {"strided": True, "width": 32, "tasks": 8, "queries": 2, "schedule": Schedule(steps=1800, lr=1e-2)}
+        | {"validation_tasks": 60, "test_tasks": 1000},
+    ),
+    ("CIFAR-FS", "matching"): (
+        PAIR,
+        {"width": 32, "tasks": 4, "queries": 5, "schedule": Schedule(steps=1600, lr=3e-3)},
     ),
 }
 
@@ -86,6 +90,8 @@ def cell(options: Options, dataset: str, shots: int, learner: str, variants: dic
             f"{settings.training_ways} classes × {settings.shots + settings.queries} images, "
             f"at a rate falling from {settings.schedule.lr:g}"
         )
+    if settings.strided:
+        departures.append("strided convolutions instead of pooling")
     if shrunk and dataset == "Omniglot":
         departures.append("only training classes are rotated")
     if dataset == "Double MNIST":
@@ -111,7 +117,7 @@ def cells(options: Options) -> Iterator[Cell]:
         tiny |= {"schedule": Schedule(steps=4, lr=1e-2), "validation_tasks": 2, "test_tasks": 10, "numbers_a_class": 20}
         yield cell(options, "Omniglot", 1, "prototypical", ALL, **tiny)
         yield cell(options, "Double MNIST", 5, "prototypical", PAIR, **tiny)
-        yield cell(options, "CIFAR-FS", 1, "MAML", PAIR, **tiny)
+        yield cell(options, "CIFAR-FS", 1, "MAML", PAIR, strided=True, **tiny)
         yield cell(options, "mini-ImageNet", 5, "matching", PAIR, **tiny)
 
 
@@ -121,7 +127,7 @@ BENCHMARK = Benchmark(
     cells=cells,
     run=run,
     metrics={"accuracy": "Accuracy on test classes (%)"},
-    seeds={"smoke": 1, "cpu": 5, "paper": 5},
+    seeds={"smoke": 1, "cpu": 3, "paper": 5},
     paper={(cell_name(*key), variant): figure for key, row in FIGURES.items() for variant, figure in row.items()},
     claims=list(claims()),
 )

@@ -22,8 +22,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 SCALES: dict[str, dict[str, Any]] = {
     "paper": {},
     "cpu": {
-        "backbone": Backbone(conv4_width=128, side=32, batch=128, schedule=Schedule(steps=2000, lr=3e-3)),
-        "schedule": Schedule(steps=3000, lr=1e-2),
+        "backbone": Backbone(conv4_width=64, side=32, schedule=Schedule(steps=2000, lr=3e-3), validation_episodes=30),
+        "schedule": Schedule(steps=2000, lr=1e-2),
         "validation_episodes": 30,
         "test_episodes": 200,
     },
@@ -87,7 +87,7 @@ BENCHMARK = Benchmark(
     cells=cells,
     run=run,
     metrics=METRICS,
-    seeds={"smoke": 1, "cpu": 5, "paper": 5},
+    seeds={"smoke": 1, "cpu": 3, "paper": 5},
     # Means of the paper's figures by domain. Most of plain URT's are missing from our copy of it.
     paper={("Meta-Dataset", "URT + UR"): {"accuracy": 75.77, "seen": 78.78, "unseen": 63.75}},
     claims=[Claim("Table 2.2", "Meta-Dataset", "URT + UR", "URT", metric=metric) for metric in METRICS],

@@ -26,6 +26,7 @@ class Settings:
     shots: int
     side: int
     width: int = 64
+    strided: bool = False  # as in Finn et al.'s network for Omniglot, at about a quarter of the cost
     tasks: int = 16
     queries: int = 15
     training_ways: int = WAYS  # metric learners may train on more, as Snell et al. (2017) do
@@ -80,8 +81,8 @@ def run(run: Run[Settings]) -> dict[str, float]:
 
 def build_learner(settings: Settings, *, channels: int) -> Learner:
     if settings.learner == "MAML":
-        return Maml(conv4_classifier(channels, settings.width, settings.side, WAYS))
-    encoder = conv4(channels, settings.width, dropout=settings.dropout)
+        return Maml(conv4_classifier(channels, settings.width, settings.side, WAYS, strided=settings.strided))
+    encoder = conv4(channels, settings.width, strided=settings.strided, dropout=settings.dropout)
     return Matching(encoder) if settings.learner == "matching" else Prototypical(encoder)
 
 

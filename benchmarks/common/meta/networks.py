@@ -1,5 +1,6 @@
 """Conv-4, from torchmeta's modules."""
 
+import math
 from collections import OrderedDict
 
 import torch
@@ -10,8 +11,10 @@ from uniform_prior.adapters.torchmeta import load
 BLOCKS = 4
 
 
-def conv4(in_channels: int, width: int, *, running_statistics: bool = True, dropout: float = 0.0) -> nn.Module:
-    """Four blocks of convolution, batch norm, pooling and ReLU, flattened.
+def conv4(
+    in_channels: int, width: int, *, strided: bool = False, running_statistics: bool = True, dropout: float = 0.0
+) -> nn.Module:
+    """Four blocks of convolution, batch norm, pooling and ReLU, flattened. `strided` convolutions replace the pooling.
 
     Pooling commutes with ReLU and batch norm cancels a bias, so this is the usual block at a lower cost.
     """
@@ -19,23 +22,24 @@ def conv4(in_channels: int, width: int, *, running_statistics: bool = True, drop
     layers = []
     for channels in (in_channels, *[width] * (BLOCKS - 1)):
         layers += [
-            meta.MetaConv2d(channels, width, 3, padding=1, bias=False),
+            meta.MetaConv2d(channels, width, 3, stride=2 if strided else 1, padding=1, bias=False),
             meta.MetaBatchNorm2d(width, track_running_stats=running_statistics),
-            nn.MaxPool2d(2),
+            nn.Identity() if strided else nn.MaxPool2d(2),
             nn.ReLU(),
         ]
     return meta.MetaSequential(*layers, nn.Flatten(), nn.Dropout(dropout))
 
 
-def conv4_features(width: int, side: int) -> int:
-    return width * (side // 2**BLOCKS) ** 2
+def conv4_features(width: int, side: int, *, strided: bool = False) -> int:
+    return width * (math.ceil if strided else math.floor)(side / 2**BLOCKS) ** 2
 
 
-def conv4_classifier(in_channels: int, width: int, side: int, ways: int) -> nn.Module:
+def conv4_classifier(in_channels: int, width: int, side: int, ways: int, *, strided: bool = False) -> nn.Module:
     """For MAML, whose batch norm always uses the statistics of the batch."""
     meta = load().modules
-    features = conv4(in_channels, width, running_statistics=False)
-    return meta.MetaSequential(OrderedDict(features=features, head=meta.MetaLinear(conv4_features(width, side), ways)))
+    features = conv4(in_channels, width, strided=strided, running_statistics=False)
+    head = meta.MetaLinear(conv4_features(width, side, strided=strided), ways)
+    return meta.MetaSequential(OrderedDict(features=features, head=head))
 
 
 def as_input(images: Tensor) -> Tensor:
