@@ -2,8 +2,33 @@
 
 from collections.abc import Callable
 
+import torch
 from pytorch_metric_learning import losses, miners, reducers
 from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+
+class DistanceWeightedMiner(nn.Module):
+    """One triplet an anchor, its negative drawn against the density of distances on the sphere (Wu et al., 2017).
+
+    pytorch-metric-learning's scales the weights by the whole batch's largest. Those of other anchors then underflow,
+    and it drops them: most of the batch, with wide embeddings.
+    """
+
+    NEAR, FAR = 0.5, 1.4
+
+    @torch.no_grad()
+    def forward(self, embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        unit, width = normalize(embeddings.nan_to_num()), embeddings.shape[1]
+        distances = torch.cdist(unit, unit)
+        negatives = labels[:, None] != labels
+        within_reach = negatives & (distances < self.FAR)
+        negatives = torch.where(within_reach.any(1, keepdim=True), within_reach, negatives)
+        distances = distances.clamp(self.NEAR, self.FAR)
+        log_density = (width - 2) * distances.log() + (width - 3) / 2 * (1 - distances.square() / 4).log()
+        weights = (-log_density).masked_fill(~negatives, -torch.inf).softmax(1)
+        positives = (labels[:, None] == labels).fill_diagonal_(False).float()
+        return torch.arange(len(labels)), positives.multinomial(1)[:, 0], weights.multinomial(1)[:, 0]
 
 
 class Objective(nn.Module):
@@ -19,12 +44,12 @@ class Objective(nn.Module):
 
 def contrastive(classes: int, width: int) -> Objective:
     loss = losses.ContrastiveLoss(pos_margin=0, neg_margin=1, reducer=reducers.MeanReducer())
-    return Objective(loss, _distance_weighted())
+    return Objective(loss, DistanceWeightedMiner())
 
 
 def margin(classes: int, width: int) -> Objective:
     loss = losses.MarginLoss(margin=0.2, beta=1.2, learn_beta=True, num_classes=classes)
-    return Objective(loss, _distance_weighted(), lr=5e-4)
+    return Objective(loss, DistanceWeightedMiner(), lr=5e-4)
 
 
 def normalised_softmax(classes: int, width: int) -> Objective:
@@ -40,10 +65,6 @@ def multi_similarity(classes: int, width: int) -> Objective:
     # The mean leaves out anchors for which nothing was mined.
     loss = losses.MultiSimilarityLoss(alpha=2, beta=40, base=0.5, reducer=reducers.AvgNonZeroReducer())
     return Objective(loss, miners.MultiSimilarityMiner(epsilon=0.1))
-
-
-def _distance_weighted() -> nn.Module:
-    return miners.DistanceWeightedMiner(cutoff=0.5, nonzero_loss_cutoff=1.4)
 
 
 OBJECTIVES: dict[str, Callable[[int, int], Objective]] = {

@@ -119,3 +119,26 @@ def test_schedules():
     assert [rate_factor("step", share) for share in (0, 0.3, 0.4, 0.99)] == pytest.approx([1, 1, 0.3, 0.09])
     assert [rate_factor("cosine", share) for share in (0, 0.5, 1)] == pytest.approx([1, 0.5, 0])
     assert rate_factor("none", 0.9) == 1
+
+
+@pytest.mark.parametrize("width", [8, 128, 512])
+def test_one_close_negative_pair_costs_no_other_anchor_its_triplet(width):
+    embeddings, labels = torch.randn(32, width), torch.arange(16).repeat_interleave(2)
+    embeddings[2] = embeddings[0] + 0.01
+    anchors, positives, negatives = OBJECTIVES["margin"](16, width).miner(embeddings, labels)
+    assert anchors.tolist() == list(range(32))
+    assert positives.tolist() == [row ^ 1 for row in range(32)]
+    assert (labels[negatives] != labels).all()
+
+
+def test_negatives_are_drawn_against_the_density_of_their_distance():
+    distances = torch.tensor([0.1, 0.5, 1.0, 1.6])
+    angles = torch.cat([torch.zeros(2), 2 * (distances / 2).asin()]).repeat(2)
+    embeddings = torch.stack([angles.cos(), angles.sin(), torch.zeros(12)], 1)
+    labels = torch.tensor([0, 0, 1, 2, 3, 4]).repeat(2)
+    miner = OBJECTIVES["contrastive"](5, 3).miner
+    drawn = torch.cat([labels[miner(embeddings, labels)[2]][labels == 0] for _ in range(500)])
+    # In three dimensions the density is the distance. The first is raised to 0.5, and the last is out of reach.
+    torch.testing.assert_close(
+        drawn.bincount(minlength=5) / 2000, torch.tensor([0, 0.4, 0.4, 0.2, 0]), atol=0.04, rtol=0
+    )
