@@ -1,7 +1,21 @@
 """Uniformity regularization and divergent task search for PyTorch training loops."""
 
+from uniform_prior.comparison import compare
+from uniform_prior.diagnostics import diagnose, plot_diagnostics
 from uniform_prior.divergences.adversarial import Adversarial
+from uniform_prior.divergences.quantile import Quantile
+from uniform_prior.divergences.sliced_wasserstein import SlicedWasserstein
 from uniform_prior.regularizer import UniformityRegularizer
 from uniform_prior.tasks import DivergentTaskSampler, Reptile
 
-__all__ = ["Adversarial", "DivergentTaskSampler", "Reptile", "UniformityRegularizer"]
+__all__ = [
+    "Adversarial",
+    "DivergentTaskSampler",
+    "Quantile",
+    "Reptile",
+    "SlicedWasserstein",
+    "UniformityRegularizer",
+    "compare",
+    "diagnose",
+    "plot_diagnostics",
+]

@@ -1,5 +1,8 @@
 """Collectives over the default process group that do nothing in a single process."""
 
+from typing import Any
+
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -24,3 +27,35 @@ def from_first_rank(tensor: Tensor) -> Tensor:
     received = tensor.clone()
     dist.broadcast(received, src=0)
     return received
+
+
+def rows_of_all_ranks(rows: Tensor) -> Tensor:
+    """Every rank's rows in rank order. Their numbers may differ.
+
+    If all ranks compute one loss from the result, DDP's average of their gradients is that loss's gradient.
+    """
+    return rows if world_size() == 1 else _Gather.apply(rows)
+
+
+class _Gather(torch.autograd.Function):
+    """Its backward pass needs no collective, so a rank may skip or repeat it."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor) -> Tensor:
+        shapes = [tuple(shape.tolist()) for shape in _from_each_rank(torch.tensor(rows.shape, device=rows.device))]
+        counts, widths = zip(*shapes, strict=True)
+        if len(set(widths)) > 1:
+            raise ValueError(f"The ranks' features differ in width: {widths}. Choose a pool= whose width is fixed.")
+        context.start, context.count = sum(counts[: rank()]), len(rows)
+        padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), rows.shape[1])])
+        return torch.cat([part[:count] for part, count in zip(_from_each_rank(padded), counts, strict=True)])
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return world_size() * gradient.narrow(0, context.start, context.count)
+
+
+def _from_each_rank(tensor: Tensor) -> list[Tensor]:
+    parts = [torch.empty_like(tensor) for _ in range(world_size())]
+    dist.all_gather(parts, tensor)
+    return parts

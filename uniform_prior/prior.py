@@ -1,4 +1,4 @@
-"""Drawing from a scalar prior through its inverse CDF, without the global random state."""
+"""Samples and quantiles of a scalar prior, through its inverse CDF, without the global random state."""
 
 from dataclasses import dataclass
 
@@ -41,3 +41,9 @@ class PriorSampler:
         generator = torch.Generator(features.device).manual_seed(self.seed)
         levels = torch.rand(features.shape, generator=generator, dtype=features.dtype, device=features.device)
         return self.prior.icdf(open_interval(levels)).to(features)
+
+    @torch.no_grad()
+    def quantiles_like(self, features: Tensor) -> Tensor:
+        """One for each row, rising: the medians of as many equally likely intervals."""
+        positions = torch.arange(len(features), dtype=features.dtype, device=features.device)
+        return self.prior.icdf(open_interval((positions + 0.5) / len(features))).to(features)

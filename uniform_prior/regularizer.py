@@ -12,10 +12,10 @@ from torch.distributions import Distribution, Uniform
 
 from uniform_prior._autograd import in_backward, in_func_transform
 from uniform_prior._checks import is_integer, is_number, require
-from uniform_prior._distributed import rank
+from uniform_prior._distributed import rank, rows_of_all_ranks
 from uniform_prior.capture import Capture
 from uniform_prior.divergences.adversarial import Adversarial
-from uniform_prior.divergences.base import Divergence
+from uniform_prior.divergences.base import BatchDivergence, Divergence, Measurement
 from uniform_prior.layout import Layout
 from uniform_prior.pooling import MaskError, Pool, Pooling
 from uniform_prior.prior import PriorSampler, check_prior
@@ -161,14 +161,27 @@ class UniformityRegularizer(nn.Module):
             )
         for tensor in state.learned.values():
             features = features.to(torch.promote_types(features.dtype, tensor.dtype))
-        prior = PriorSampler(self._prior, derive_seed(state.seed, rank(), state.steps))
-        divergence, learned, stats = self._divergence.measure(features, prior, state.learned, state.steps)
+        divergence, learned, stats = self._measure(features, state)
         # At weight 0 the model's graph is cut off: even zero gradients would wake an optimizer, and 0 * NaN is NaN.
         loss = self.weight * divergence if self.weight else divergence.new_zeros((), requires_grad=True).clone()
         self._set_state(replace(state, steps=state.steps + 1, learned=learned))
         self._stats = {**self._stats, "loss": loss.detach().clone(), "divergence": divergence.detach(), **stats}
         self._last_features = features.detach()
         return loss
+
+    def _measure(self, features: Tensor, state: State) -> Measurement:
+        stream = rank()
+        if isinstance(self._divergence, BatchDivergence):
+            if self._divergence.across_ranks:
+                features, stream = rows_of_all_ranks(features), 0
+            if len(features) == 1:
+                warnings.warn(
+                    f"{type(self._divergence).__name__} got a batch of one row, which has no spread to match. Use "
+                    "larger batches and drop_last=True, or call reg() once after several forward passes.",
+                    stacklevel=2,
+                )
+        prior = PriorSampler(self._prior, derive_seed(state.seed, stream, state.steps))
+        return self._divergence.measure(features, prior, state.learned, state.steps)
 
     def _set_state(self, state: State) -> None:
         self._state = state

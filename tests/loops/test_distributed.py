@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from support import Net, assert_close_state, assert_identical, batch, regularizer, torchrun, train
+from uniform_prior import Quantile, SlicedWasserstein
 
 pytestmark = pytest.mark.xdist_group("two ranks")
 
@@ -46,6 +47,20 @@ def test_two_ranks_equal_one_process_on_the_whole_batch(ranks, case):
         (F.cross_entropy(model(images), labels) + model.reg()).backward()
         optimizer.step()
     torch.testing.assert_close(ranks[0][case]["state"], model.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [Quantile, SlicedWasserstein])
+def test_uneven_ranks_get_the_loss_and_the_gradient_of_the_whole_batch(ranks, kind):
+    model = Net()
+    loss = regularizer(divergence=kind())(model.features(batch(0, size=8)[0]))
+    loss.backward()
+    for rank in ranks:
+        torch.testing.assert_close(rank[kind.__name__], {"loss": loss.detach(), "gradient": model.stem.weight.grad})
+
+
+def test_a_rank_may_measure_its_own_batch_alone(ranks):
+    loss = regularizer(divergence=Quantile())(Net().features(batch(0, size=8)[0][1:]))
+    torch.testing.assert_close(ranks[1]["own batch"]["loss"], loss.detach())
 
 
 def test_a_resumed_run_continues_bit_for_bit(ranks):

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from support import Net, batch, regularizer
+from uniform_prior import Quantile, SlicedWasserstein
 
 
 class RecordedPrior:
@@ -63,6 +64,18 @@ def fsdp(shard_the_layer):
     return {"state": get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))}
 
 
+def uneven_gradients(divergence):
+    """The ranks hold one image and seven."""
+    torch.manual_seed(0)
+    model = Net()
+    reg, wrapped = regularizer(model.body, divergence=divergence, seed=dist.get_rank()), DistributedDataParallel(model)
+    images = batch(0, size=8)[0].split([1, 7])[dist.get_rank()]
+    logits = wrapped(images)
+    loss = reg()
+    (0 * logits.sum() + loss).backward()
+    return {"loss": loss.detach(), "gradient": model.stem.weight.grad}
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     halfway = ddp(range(2))["state"]
@@ -72,6 +85,9 @@ if __name__ == "__main__":
         "bad batch": ddp(bad_step=1),
         "fsdp layer": fsdp(True),
         "fsdp root": fsdp(False),
+        "Quantile": uneven_gradients(Quantile()),
+        "SlicedWasserstein": uneven_gradients(SlicedWasserstein()),
+        "own batch": uneven_gradients(Quantile(across_ranks=False)),
     }
     torch.save(seen, Path(sys.argv[1]) / f"{dist.get_rank()}.pt")
     dist.destroy_process_group()

@@ -1,11 +1,13 @@
 """What the regularizer asks of a divergence."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from uniform_prior._checks import require
 from uniform_prior.prior import PriorSampler
 
 
@@ -28,3 +30,13 @@ class Divergence(ABC):
     @abstractmethod
     def measure(self, features: Tensor, prior: PriorSampler, state: dict[str, Tensor], step: int) -> Measurement:
         """The loss on (batch, width) features, and the next state. Never modifies `state`: graphs may hold it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchDivergence(Divergence):
+    """One that learns nothing, and judges each row by the others in its batch."""
+
+    across_ranks: bool = True
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.across_ranks, bool), "across_ranks", self.across_ranks, "True or False")
