@@ -10,7 +10,7 @@ BENCHMARK = benchmark(
     name="dml_cars",
     title="Deep metric learning on Cars196",
     data_set="cars196",
-    cpu=replace(CPU, stored_size=(96, 128), size=(96, 128), batch=40, epochs=5, speedup=50),
+    cpu=replace(CPU, stored_size=(96, 128), size=(96, 128), batch=40),
     # Figures that could not be read from the paper's text are left out.
     paper={
         (SCHEDULED, REGULARIZED): {"recall@1": 84.0, "nmi": 71.3},

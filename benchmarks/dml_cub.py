@@ -10,7 +10,7 @@ BENCHMARK = benchmark(
     name="dml_cub",
     title="Deep metric learning on CUB-200",
     data_set="cub",
-    cpu=replace(CPU, stored_size=(128, 128), size=(128, 128), batch=32, epochs=5, speedup=50),
+    cpu=replace(CPU, stored_size=(128, 128), size=(128, 128), batch=32),
     # Figures that could not be read from the paper's text are left out.
     paper={
         ("margin", BASELINE): {"nmi": 68.2},

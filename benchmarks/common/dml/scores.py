@@ -11,6 +11,10 @@ from sklearn.metrics import normalized_mutual_info_score
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from uniform_prior.diagnostics import measures
+from uniform_prior.diagnostics.inputs import rows_of_classes
+from uniform_prior.diagnostics.spectra import unit_length_spectrum
+
 
 def recall_at_1(embeddings: Tensor, labels: Tensor) -> float:
     return _retrieval("precision_at_1", embeddings, labels)
@@ -31,17 +35,14 @@ def nmi(embeddings: Tensor, labels: Tensor) -> float:
 
 def density(features: Tensor, labels: Tensor) -> float:
     """The mean cosine distance within classes over that between class centres."""
-    classes = [features[labels == label] for label in labels.unique()]
-    within = torch.stack([_mean_cosine_distance(members) for members in classes if len(members) > 1]).mean()
-    return float(within / _mean_cosine_distance(torch.stack([members.mean(dim=0) for members in classes])))
+    return measures.density(features, rows_of_classes(labels, len(features)))
 
 
 def spectral_decay(embeddings: Tensor) -> float:
     """KL(uniform ‖ normalised singular values): 0 when every direction is used alike."""
     if not embeddings.isfinite().all():
         return math.nan
-    values = torch.linalg.svdvals(normalize(embeddings).double())
-    return float(-(len(values) * values / values.sum()).log().mean())
+    return measures.spectral_decay(unit_length_spectrum(embeddings))
 
 
 def _retrieval(score: str, embeddings: Tensor, labels: Tensor) -> float:
@@ -51,7 +52,3 @@ def _retrieval(score: str, embeddings: Tensor, labels: Tensor) -> float:
         include=(score,), k="max_bin_count", knn_func=CustomKNN(CosineSimilarity()), device=torch.device("cpu")
     )
     return 100 * calculator.get_accuracy(embeddings, labels)[score]
-
-
-def _mean_cosine_distance(rows: Tensor) -> Tensor:
-    return torch.pdist(normalize(rows.double())).square().mean() / 2

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 BASELINE, REGULARIZED, CONTROL = "none", "uniformity", "feature L2"
 # The control tells an effect of the prior from a plain limit on the features' scale.
 VARIANTS: dict[str, dict[str, float]] = {BASELINE: {}, REGULARIZED: {"uniformity": 0.4}, CONTROL: {"feature_l2": 0.1}}
+# A short run raises the network's rate. This variant raises the discriminator's too, to the network's mean rate.
+KEEPING_PACE = "uniformity, fast discriminator"
 SCHEDULES = ("none", "step", "cosine")
 
 
@@ -24,4 +26,5 @@ class Settings:
     weight_decay: float = 4e-4
     evaluations: int = 30
     uniformity: float = 0.0
+    discriminator_lr: float = 1e-5
     feature_l2: float = 0.0

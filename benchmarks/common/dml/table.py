@@ -10,8 +10,8 @@ from common import data
 from common.dml import backbones
 from common.dml.feature_maps import figures
 from common.dml.objectives import OBJECTIVES
-from common.dml.settings import BASELINE, REGULARIZED, SCHEDULES, VARIANTS, Settings
-from common.dml.training import train_and_score, training_classes
+from common.dml.settings import BASELINE, KEEPING_PACE, REGULARIZED, SCHEDULES, VARIANTS, Settings
+from common.dml.training import LEARNING_RATE, train_and_score, training_classes
 from common.harness import Benchmark, Cell, Claim, Options
 
 PAPER = Settings()
@@ -21,7 +21,15 @@ LITERATURE = {
     INCEPTION: replace(PAPER, schedule="step", backbone="inception_v3.tv_in1k", embedding=512),
 }
 # Each script adds what suits its images.
-CPU = Settings(backbone="resnet18.a1_in1k", smallest_crop=0.5, cached_views=4, schedule="cosine", evaluations=10)
+CPU = Settings(
+    backbone="resnet18.a1_in1k",
+    smallest_crop=0.5,
+    cached_views=4,
+    epochs=3,
+    speedup=50,
+    schedule="cosine",
+    evaluations=5,
+)
 SMOKE = replace(
     CPU,
     backbone="test_resnet",
@@ -39,7 +47,8 @@ SMOKE = replace(
 def benchmark(
     *, name: str, title: str, data_set: str, cpu: Settings, paper: Mapping[tuple[str, str], Mapping[str, float]]
 ) -> Benchmark:
-    gain = partial(Claim, variant=REGULARIZED, baseline=BASELINE)
+    # In a few epochs at its own rate the discriminator hardly learns, so only the paper's scale can refute a claim.
+    gain = partial(Claim, variant=REGULARIZED, baseline=BASELINE, needs_paper_scale=True)
     return Benchmark(
         name=name,
         title=title,
@@ -97,10 +106,19 @@ def _cells(data_set: str, scales: Mapping[str, Settings], options: Options) -> I
             name=f"{settings.loss}, {model}{schedule}",
             data=[images, weights_of(settings.backbone)],
             settings=settings,
-            variants=VARIANTS,
+            variants=_variants(settings, options.scale),
             stands_for=cell,
             departures=_departures(settings, cell),
         )
+
+
+def _variants(settings: Settings, scale: str) -> dict[str, dict[str, float]]:
+    if scale != "cpu":
+        return VARIANTS
+    if settings.loss != "multi-similarity":
+        return {name: VARIANTS[name] for name in (BASELINE, REGULARIZED)}
+    mean_rate = LEARNING_RATE * settings.speedup / 2
+    return VARIANTS | {KEEPING_PACE: VARIANTS[REGULARIZED] | {"discriminator_lr": mean_rate}}
 
 
 def _weights(settings: Settings, options: Options) -> backbones.Weights:

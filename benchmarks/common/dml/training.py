@@ -12,7 +12,9 @@ from common.dml.feature_maps import save_sample
 from common.dml.inputs import CHUNK, CachedViews, ClassBatches, Crops, Inputs, draws_of, frozen_views
 from common.dml.objectives import OBJECTIVES
 from common.dml.settings import Settings
+from common.dml.small_maps import speed_up_small_maps
 from common.harness import Run
+from uniform_prior import Adversarial
 from uniform_prior.adapters.timm import attach
 
 LEARNING_RATE = 1e-5
@@ -49,7 +51,8 @@ def training_classes(classes: int) -> int:
 def train(run: Run[Settings], model: Any, inputs: Inputs, labels: Tensor, classes: int) -> None:
     settings = run.settings
     lr = LEARNING_RATE * settings.speedup
-    reg = attach(model, weight=settings.uniformity) if settings.uniformity else None
+    divergence = Adversarial(lr=settings.discriminator_lr)
+    reg = attach(model, weight=settings.uniformity, divergence=divergence) if settings.uniformity else None
     # The objective stays on the CPU: its miners take hundreds of tiny steps, each of which would wait for a GPU.
     objective = OBJECTIVES[settings.loss](classes, settings.embedding)
     optimizers = {"optimizer": torch.optim.Adam(model.parameters(), lr, weight_decay=settings.weight_decay, fused=True)}
@@ -113,7 +116,10 @@ def _inputs(run: Run[Settings], model: Any) -> dict[str, Inputs]:
         return {name: frozen_views(stages, crops[name], images=len(data[name]), views=views[name]) for name in views}
 
     key = [settings.backbone, settings.size, settings.smallest_crop, settings.cached_views]
-    return {name: CachedViews(views, run.device) for name, views in run.cached(key, build).items()}
+    cached = run.cached(key, build)
+    if run.device.type == "cpu":
+        speed_up_small_maps(model.layer4, height=cached["test"].shape[-2])
+    return {name: CachedViews(views, run.device) for name, views in cached.items()}
 
 
 def _rows(run: Run[Settings], labels: Tensor, wanted: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from common.dml import scores
 from common.dml.backbones import build_backbone, cut_off_early_stages, random_weights
 from common.dml.inputs import CachedViews, ClassBatches, Crops, draws_of, frozen_views
 from common.dml.objectives import OBJECTIVES
+from common.dml.small_maps import SmallMapConv, speed_up_small_maps
 from common.dml.table import SMOKE
 from common.dml.training import rate_factor
 
@@ -142,3 +143,17 @@ def test_negatives_are_drawn_against_the_density_of_their_distance():
     torch.testing.assert_close(
         drawn.bincount(minlength=5) / 2000, torch.tensor([0, 0.4, 0.4, 0.2, 0]), atol=0.04, rtol=0
     )
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 5), (3, 4), (4, 4), (5, 4)])
+def test_small_maps_get_the_values_and_gradients_of_plain_convolution(size):
+    layers = [torch.nn.Conv2d(3, 5, 3, padding=1, bias=False), torch.nn.Conv2d(5, 2, 3, 2, padding=1, bias=False)]
+    plain, fast = (torch.nn.Sequential(*layers).double() for _ in range(2))
+    speed_up_small_maps(fast, height=size[0])
+    assert [isinstance(layer, SmallMapConv) for layer in fast] == [size[0] <= 4, False]
+    maps = torch.randn(6, 3, *size, dtype=torch.float64, requires_grad=True)
+    torch.testing.assert_close(fast(maps), plain(maps))
+    (ours, of_weight), expected = (
+        torch.autograd.grad(block(maps).square().sum(), (maps, block[0].weight)) for block in (fast, plain)
+    )
+    torch.testing.assert_close((ours, of_weight.permute(3, 2, 0, 1) if size[0] <= 4 else of_weight), expected)
