@@ -18,7 +18,7 @@ def members(path: Path) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
     with path.open("rb") as stream:
         is_zip = stream.read(4) == b"PK\x03\x04"
     for stored_name, content in _zip_members(path) if is_zip else _tar_members(path):
-        name = PurePosixPath(normalized(stored_name).replace("\\", "/"))
+        name = PurePosixPath(normalized(stored_name.replace("\\", "/")))
         if name.is_absolute() or ".." in name.parts:
             raise ValueError(f"its member {stored_name!r} points outside the archive")
         yield name, content

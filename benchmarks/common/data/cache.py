@@ -18,7 +18,7 @@ from .files import Files
 from .imageset import Data, ImageSet
 from .samples import Sample
 
-FORMAT = 2  # raise it whenever the same files would give other arrays or labels
+FORMAT = 3  # raise it whenever the same files would give other arrays or labels
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Plan:
     label: str
     complete: bool
     splits: dict[str, list[Sample]]
+    class_names: tuple[str, ...] = ()  # by default, the names that the samples have
 
 
 def cache_folder() -> Path:
@@ -91,7 +92,7 @@ def _write(folder: Path, plan: Plan, size: tuple[int, int], channels: int) -> No
     every_class = set().union(*classes.values())
     shared = sum(map(len, classes.values())) > len(every_class)
     for split, samples in plan.splits.items():
-        names = sorted(every_class if shared else classes[split])
+        names = list(plan.class_names) or sorted(every_class if shared else classes[split])
         numbers = {name: number for number, name in enumerate(names)}
         with (folder / f"{split}.uint8").open("wb") as out:
             for sample in tqdm(samples, f"Decoding {plan.label}, {split}", delay=2, leave=False, disable=None):

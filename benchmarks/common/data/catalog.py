@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from . import splits
+from .classes import DIGITS, Naming, digit, snake_case
 from .download import Download
 from .files import Files
 from .readers.cifar import read_cifar10, read_cifar100
@@ -25,10 +26,14 @@ class Known:
     marker: str | None = None
     downloads: tuple[Download, ...] = ()
     readers: tuple[Reader, ...]  # beside NumPy archives and class folders, in which any set may come
+    naming: Naming = str
+    class_names: tuple[str, ...] = ()  # if given, labels index these, whichever of them the copy holds
+    nested: bool = False  # whether a class's name needs its parent's, as a character needs its alphabet
     rule: splits.Rule = splits.as_stored
     splits: tuple[str, ...] = ("train", "test")
     images: int
     classes: int
+    test_sizes: tuple[int, ...] = ()  # of each test class: they tell the set from a look-alike or a reshuffled copy
     size: int
     channels: int = 3
     invert: bool = False
@@ -43,7 +48,7 @@ _THREE_SPLITS = ("train", "val", "test")
 _OMNIGLOT = Known(
     title="Omniglot",
     folder="omniglot",
-    patterns=("omniglotpy", "omniglot", "images(background|evaluation)", "omniglotnpz"),
+    patterns=("omniglotpy", "omniglot", "omniglotmaster", "images(background|evaluation)", "omniglotnpz"),
     downloads=_under(
         "https://raw.githubusercontent.com/brendenlake/omniglot/master/python",
         {
@@ -52,6 +57,7 @@ _OMNIGLOT = Known(
         },
     ),
     readers=(read_torchmeta, read_omniglot),
+    nested=True,
     rule=splits.class_shares(1100, 100, 423),
     splits=_THREE_SPLITS,
     images=32_460,
@@ -76,8 +82,11 @@ CATALOG = {
             },
         ),
         readers=(read_mnist,),
+        naming=digit,
+        class_names=DIGITS,
         images=70_000,
         classes=10,
+        test_sizes=(980, 1135, 1032, 1010, 982, 892, 958, 1028, 974, 1009),
         size=28,
         channels=1,
     ),
@@ -90,8 +99,11 @@ CATALOG = {
             {"usps.bz2": "ec16c51db3855ca6c91edd34d0e9b197", "usps.t.bz2": "8ea070ee2aca1ac39742fdd1ef5ed118"},
         ),
         readers=(read_usps,),
+        naming=digit,
+        class_names=DIGITS,
         images=9298,
         classes=10,
+        test_sizes=(359, 264, 198, 166, 200, 160, 170, 147, 166, 177),
         size=16,
         channels=1,
     ),
@@ -107,8 +119,11 @@ CATALOG = {
             },
         ),
         readers=(read_svhn,),
+        naming=digit,
+        class_names=DIGITS,
         images=99_289,
         classes=10,
+        test_sizes=(1744, 5099, 4149, 2882, 2523, 2384, 1977, 2019, 1660, 1595),
         size=32,
     ),
     "cifar10": Known(
@@ -122,6 +137,7 @@ CATALOG = {
         readers=(read_cifar10,),
         images=60_000,
         classes=10,
+        test_sizes=(1000,) * 10,
         size=32,
     ),
     "cifar_fs": Known(
@@ -132,10 +148,12 @@ CATALOG = {
             "https://www.cs.toronto.edu/~kriz", {"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"}
         ),
         readers=(read_torchmeta, read_cifar100),
+        naming=snake_case,
         rule=splits.cifar_fs,
         splits=_THREE_SPLITS,
         images=60_000,
         classes=100,
+        test_sizes=(600,) * 20,
         size=32,
     ),
     "omniglot": _OMNIGLOT,
@@ -148,6 +166,7 @@ CATALOG = {
         splits=_THREE_SPLITS,
         images=60_000,
         classes=100,
+        test_sizes=(600,) * 20,
         size=84,
     ),
     "cub": Known(

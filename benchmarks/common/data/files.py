@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 import re
 import shutil
@@ -71,11 +72,20 @@ class Files:
         ending = re.compile(f"/({pattern})$", re.IGNORECASE)
         return [file for file in self.all if ending.search(str(file))]
 
-    def need(self, pattern: str, description: str) -> File:
-        found = self.named(pattern)
-        if not found:
+    def some(self, pattern: str, description: str) -> list[File]:
+        if not (found := self.named(pattern)):
             raise DataError(f"The data in {self} are incomplete: {description} is missing. Put it with the rest.")
-        return found[0]
+        return found
+
+    def need(self, pattern: str, description: str) -> File:
+        """The one file that matches. It may also be there as a copy, or beside itself in compressed form."""
+        first, *others = self.some(pattern, description)
+        for other in others:
+            with reading(other):
+                differs = other.seen_as.name == first.seen_as.name and not filecmp.cmp(first.path, other.path, False)
+            if differs:
+                raise DataError(f"{first} and {other} differ, and each could be the data. Give the folder of one.")
+        return first
 
     def listed(self, paths: Sequence[str], listing: File) -> list[File]:
         """The files whose paths end in those that `listing` gives, in any letter case."""
@@ -98,7 +108,8 @@ class Files:
         """These files, with each archive replaced by its contents, which are written under `scratch`."""
         files = list(self.all)
         for _ in range(_NESTING):
-            files = _without_packed_twins([inner for file in files for inner in _contents(file, scratch)])
+            loose = {file.seen_as for file in files}
+            files = _without_packed_twins([inner for file in files for inner in _contents(file, scratch, loose)])
         return Files(self.roots, _sorted(files))
 
 
@@ -134,7 +145,8 @@ def _without_packed_twins(files: list[File]) -> list[File]:
     return [file for file in files if file not in twins]
 
 
-def _contents(file: File, scratch: Path) -> list[File]:
+def _contents(file: File, scratch: Path, loose: set[PurePosixPath]) -> list[File]:
+    """An archive's files, or none if all are already among the `loose` ones because it was unpacked where it lies."""
     if not ARCHIVE.search(file.seen_as.name):
         return [file]
     folder = Path(mkdtemp(dir=scratch))
@@ -146,4 +158,4 @@ def _contents(file: File, scratch: Path) -> list[File]:
                 with (folder / str(index)).open("wb") as out:
                     shutil.copyfileobj(stream, out)
                 contents[name] = File(folder / str(index), file.seen_as / name)
-    return list(contents.values())
+    return [] if all(file.seen_as.parent / name in loose for name in contents) else list(contents.values())

@@ -1,5 +1,7 @@
 """Says which data were read, so that a subset or another edition is never reported as the papers' set."""
 
+from collections import Counter
+
 from .catalog import Known
 from .files import Files
 from .samples import Sample
@@ -7,8 +9,9 @@ from .samples import Sample
 _CUB_2010_IMAGES = 6033
 
 
-def describe(known: Known, files: Files, samples: list[Sample]) -> tuple[str, bool]:
-    """The label, and whether the samples are the whole of the published set."""
+def describe(known: Known, files: Files, parts: dict[str, list[Sample]]) -> tuple[str, bool]:
+    """The label, and whether the splits are the whole of the published set."""
+    samples = [sample for part in parts.values() for sample in part]
     title, images = known.title, known.images
     if title == "CUB-200-2011":
         title, images = _cub_edition(known, files, len(samples))
@@ -19,6 +22,9 @@ def describe(known: Known, files: Files, samples: list[Sample]) -> tuple[str, bo
     short = [f"{held:,} of {published:,} {what}" for held, published, what in counts if held < published]
     if short:
         return f"{title} (subset: {', '.join(short)})", False
+    test_sizes = Counter(sample.class_name for sample in parts["test"])
+    if known.test_sizes and tuple(test_sizes[name] for name in sorted(test_sizes)) != known.test_sizes:
+        return f"{title} look-alike (its test split is not the published one)", False
     return title, title == known.title
 
 

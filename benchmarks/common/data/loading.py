@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from . import splits
+from . import classes, splits
 from .cache import Plan, cache_folder, cached
 from .catalog import CATALOG, Known, Reader
 from .download import DownloadFailed, fetch
@@ -22,7 +22,7 @@ from .readers.folders import read_class_folders
 from .readers.hdf5 import read_torchmeta
 from .readers.npz import read_npz
 from .readers.omniglot import read_omniglot
-from .samples import Sample, evenly
+from .samples import Sample, evenly, normalized
 
 NAMES = tuple(CATALOG)
 Size = int | tuple[int, int]
@@ -82,15 +82,15 @@ def _downloaded(known: Known, root: Path | None) -> list[Path]:
     paths = [home / download.name for download in known.downloads]
     if paths and all(path.exists() for path in paths):
         return paths
-    absent = f"{known.title} is not in {root}" if root else f"{known.title} was not found"
+    absent = f"{known.title} was not found" + (f" in {root} under a name that docs/data.md lists" if root else "")
     place = root / known.folder if root and root.is_dir() else f"a folder named {known.folder}, and pass that as --data"
     if not paths:
-        raise DataMissing(
-            f"{absent}, and has no stable address to fetch from. Put a copy (see docs/data.md) in {place}."
-        )
+        raise DataMissing(f"{absent}, and has no stable address to fetch from. Put your copy in {place}.")
     listed = "".join(f"\n  {download.url} (MD5 {download.md5})" for download in known.downloads)
     if root and any(walk(root)):
-        raise DataMissing(f"{absent}. Run without a data folder to download it, or put these in {place}:{listed}")
+        raise DataMissing(
+            f"{absent}. Run without a data folder to download it, or put your copy or these files in {place}:{listed}"
+        )
     try:
         fetch(known.downloads, home)
     except DownloadFailed as error:
@@ -101,10 +101,15 @@ def _downloaded(known: Known, root: Path | None) -> list[Path]:
 def _plan_known(known: Known, files: Files, scratch: Path) -> Plan:
     files = files.unpacked(scratch)
     samples = _read(files, known.readers)
+    if not known.nested:
+        classes.refuse_repeats(samples, files)
+    samples = classes.renamed(samples, known.naming, files)
     if known.invert:
         samples = [replace(sample, invert=not sample.invert) for sample in samples]
     parts = _divide(samples, known.rule, known.splits, files)
-    return Plan(*describe(known, files, [sample for part in parts.values() for sample in part]), parts)
+    if "val" in known.splits:  # the few-shot sets
+        classes.refuse_shared(parts, files)
+    return Plan(*describe(known, files, parts), parts, known.class_names)
 
 
 def _plan_collection(files: Files, per_class: int, scratch: Path) -> Plan:
@@ -112,12 +117,12 @@ def _plan_collection(files: Files, per_class: int, scratch: Path) -> Plan:
     names, rule = ["train", "val", "test"], splits.unseen_classes
     if samples := records.read_records(files, per_class):
         names, rule = [name for name in names if any(sample.split == name for sample in samples)], splits.as_stored
-    classes = defaultdict(list)
+    members = defaultdict(list)
     for sample in samples or _read(files, _COLLECTION_READERS):
-        classes[sample.class_name].append(sample)
-    samples = [sample for name in sorted(classes) for sample in evenly(classes[name], per_class)]
-    cap = f", at most {per_class:,} a class" if any(len(held) >= per_class for held in classes.values()) else ""
-    label = f"{files.roots[0].name} ({len(samples):,} images, {len(classes):,} classes{cap})"
+        members[sample.class_name].append(sample)
+    samples = [sample for name in sorted(members) for sample in evenly(members[name], per_class)]
+    cap = f", at most {per_class:,} a class" if any(len(held) >= per_class for held in members.values()) else ""
+    label = f"{normalized(files.roots[0].name)} ({len(samples):,} images, {len(members):,} classes{cap})"
     return Plan(label, False, _divide(samples, rule, names, files))
 
 
@@ -134,6 +139,6 @@ def _divide(samples: list[Sample], rule: splits.Rule, names: Sequence[str], file
     if empty := [name for name, part in parts.items() if not part]:
         raise DataError(
             f"The data in {files} are incomplete: none of their {len(samples):,} images belongs to the "
-            f"{' or '.join(empty)} split. Add the rest of the set, in a layout that docs/data.md lists."
+            f"{' or '.join(empty)} split. Add the rest of the set, or name its splits and classes as docs/data.md says."
         )
     return parts

@@ -5,13 +5,14 @@ from __future__ import annotations
 import io
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from .errors import DataError, reading
 
@@ -41,10 +42,7 @@ class Sample:
 def _open(content: Content) -> Image.Image:
     if isinstance(content, np.ndarray):
         return Image.fromarray(content)
-    with Image.open(io.BytesIO(content) if isinstance(content, bytes) else content) as stored:
-        image = ImageOps.exif_transpose(stored)
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no fixed range")
+    image = _upright(content)
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey at 255
         return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:
@@ -52,9 +50,23 @@ def _open(content: Content) -> Image.Image:
     return image
 
 
+def _upright(content: Path | bytes) -> Image.Image:
+    try:
+        stored = Image.open(io.BytesIO(content) if isinstance(content, bytes) else content)
+    except UnidentifiedImageError as error:
+        raise ValueError("it is damaged, or in a format that Pillow does not read, such as HEIC") from error
+    with stored:
+        if stored.mode == "F" or (stored.mode, stored.format) == ("I", "TIFF"):
+            raise ValueError("floating-point, signed and 32-bit pixels have no fixed range")
+        stored.load()
+        with suppress(Exception):  # cameras write malformed tags, which Pillow fails to rewrite after it has turned
+            ImageOps.exif_transpose(stored, in_place=True)
+        return stored.copy()
+
+
 def normalized(name: str) -> str:
-    """macOS stores an accent apart from its letter, and other systems do not."""
-    return unicodedata.normalize("NFC", name)
+    """macOS stores an accent apart from its letter, and other systems do not. Bytes outside UTF-8 become escapes."""
+    return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
 
 
 def evenly(items: list[Item], most: int) -> list[Item]:

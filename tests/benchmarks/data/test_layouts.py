@@ -71,6 +71,17 @@ def test_fashion_mnist_is_not_taken_for_mnist(tmp_path):
             data.load("mnist", root)
 
 
+def test_two_sets_of_one_layout_in_a_folder_are_named(tmp_path):
+    parts = digits(28, 1)
+    write_files(tmp_path / "mnist/MNIST/raw", mnist_files(parts))
+    write_files(tmp_path / "mnist/backup", mnist_files(parts))
+    assert_digits(data.load("mnist", tmp_path), parts)
+    write_files(tmp_path / "mnist/FashionMNIST/raw", mnist_files({s: (255 - x, y) for s, (x, y) in parts.items()}))
+    with pytest.raises(data.DataError, match=r"FashionMNIST/raw/train-images.* and .*MNIST/raw/train-images.* differ"):
+        data.load("mnist", tmp_path)
+    assert_digits(data.load("mnist", tmp_path / "mnist"), parts)
+
+
 def test_mnist_names_a_missing_or_cut_file(tmp_path):
     write_files(tmp_path, mnist_files(digits(28, 1)))
     victim = tmp_path / "t10k-images-idx3-ubyte"
@@ -187,7 +198,7 @@ def write_hdf5(path, arrays):
                 stored[index] = np.frombuffer(row, np.uint8)
 
 
-@pytest.mark.parametrize("layout", ["python", "binary", "torchmeta"])
+@pytest.mark.parametrize("layout", ["python", "binary", "torchmeta", "folders with titles"])
 def test_cifar_fs(tmp_path, layout):
     images, labels = labelled(CIFAR_FS, 3, 32)
     parts = {"train": slice(40), "test": slice(40, None)}
@@ -200,9 +211,13 @@ def test_cifar_fs(tmp_path, layout):
         rows = np.column_stack([labels // 5, labels, planes(images)])
         files = {f"{name}.bin": rows[part].tobytes() for name, part in parts.items()}
         write_tar(tmp_path / "cifar-100-binary.tar.gz", files | {"fine_label_names.txt": "\n".join(CIFAR_FS).encode()})
-    else:
+    elif layout == "torchmeta":
         write_hdf5(tmp_path / "cifar100/data.hdf5", {f"coarse/{name}": pictures(name, 3, 32) for name in CIFAR_FS})
-    loaded = data.load("cifar_fs", tmp_path)
+        write_files(tmp_path / "cifar100", {"cifar-fs/train_labels.json": b"[]"})
+    else:
+        files = {f"{name.title()}/{i}.png": x for name in CIFAR_FS for i, x in enumerate(pngs(name, 3, 32))}
+        write_files(tmp_path / "cifar100", files)
+    loaded = data.load("cifar_fs", tmp_path / "cifar100" if layout == "torchmeta" else tmp_path)
     for split, names in {"train": CIFAR_FS[:8], "val": CIFAR_FS[8:14], "test": CIFAR_FS[14:]}.items():
         assert_classes(loaded[split], names, 3, 32)
 
@@ -214,15 +229,15 @@ CHARACTERS = {
 }
 
 
-@pytest.mark.parametrize("layout", ["zips", "torchvision", "torchmeta"])
+@pytest.mark.parametrize("layout", ["zips", "torchvision", "torchmeta", "repository"])
 def test_omniglot_has_bright_ink_in_every_layout(tmp_path, layout):
     ink = {path: pictures(path.split("/", 1)[1], 2, 105, 1) for paths in CHARACTERS.values() for path in paths}
     files = {f"{path}/{i}.png": encoded(255 - image) for path, images in ink.items() for i, image in enumerate(images)}
-    folder = tmp_path if layout == "zips" else tmp_path / "omniglot-py"
+    folder = tmp_path / {"torchvision": "omniglot-py", "repository": "omniglot-master/python"}.get(layout, "")
     if layout == "torchmeta":
         write_hdf5(tmp_path / "omniglot/data.hdf5", ink)
     else:
-        write_files(folder, files if layout == "torchvision" else {})
+        write_files(folder, files if layout == "torchvision" else {"demo.py": b""})
         for name, content in files.items():
             with zipfile.ZipFile(folder / f"{name.split('/')[0]}.zip", "a") as archive:
                 archive.writestr(name, content)
@@ -267,6 +282,13 @@ def test_mini_imagenet(tmp_path, layout):
         assert_classes(loaded[split], names, 2, 8)
 
 
+def test_mini_imagenet_divided_by_image_is_refused(tmp_path):
+    for split in MINI:
+        write_files(tmp_path / "mini-imagenet" / split, {f"{name}/{split}.png": pngs(split)[0] for name in MINI["val"]})
+    with pytest.raises(data.DataError, match="'n03' is in both the train and the val split"):
+        data.load("mini_imagenet", tmp_path)
+
+
 BIRDS = {"train": ["001.Albatross", "100.Pelican"], "test": ["101.White_Pelican", "200.Yellowthroat"]}
 
 
@@ -293,6 +315,20 @@ def test_cub_2011(tmp_path, layout):
     assert loaded.label == "CUB-200-2011 (subset: 8 of 11,788 images, 4 of 200 classes)"
     for split, names in BIRDS.items():
         assert_classes(loaded[split], names, 2, 8)
+
+
+def test_cub_without_its_lists(tmp_path):
+    images = {name: content for name, content in cub_files().items() if name.startswith("images/")}
+    write_files(tmp_path / "cub", images | {name.replace("images", "masks"): pngs("mask")[0] for name in images})
+    with pytest.raises(data.DataError, match=r"images/001\.Albatross and masks/001\.Albatross are the same class"):
+        data.load("cub", tmp_path)
+
+
+def test_images_txt_alone_says_which_birds_there_must_be(tmp_path):
+    files = cub_files("\r\n", "utf-8-sig")
+    del files["image_class_labels.txt"], files["images/100.Pelican/1.jpg"]
+    with pytest.raises(data.DataError, match="1 of the 8 files"):
+        data.load("cub", write_files(tmp_path / "cub", files))
 
 
 def test_cub_from_torchmeta_is_split_in_halves(tmp_path):
@@ -355,6 +391,16 @@ def test_cars_test_images_without_labels_are_named(tmp_path):
     (tmp_path / "stanford_cars/cars_test_annos_withlabels.mat").unlink()
     with pytest.raises(data.DataError, match=r"cars_test_annos_withlabels\.mat is missing"):
         data.load("cars196", tmp_path)
+
+
+def test_cars_as_class_folders_under_train_and_test(tmp_path):
+    names = {"train": ["AM General Hummer SUV 2000", "Eagle Talon"], "test": ["FIAT 500", "smart fortwo"]}
+    for index, half in enumerate(names):
+        files = {f"{name}/{index}.png": pngs(name)[index] for part in names.values() for name in part}
+        write_files(tmp_path / "car_data/car_data" / half, files)
+    loaded = data.load("cars196", tmp_path, size=8)
+    for split, part in names.items():
+        assert_classes(loaded[split], part, 2, 8)
 
 
 def assert_collection(path, names, count):

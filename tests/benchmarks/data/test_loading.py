@@ -100,6 +100,48 @@ def test_a_folders_name_never_makes_cub_the_2011_edition(tmp_path, folder, image
     assert (loaded.label, loaded.complete) == (label, complete)
 
 
+@pytest.mark.parametrize(
+    ("moved", "label"), [(0, "USPS"), (1, "USPS look-alike (its test split is not the published one)")]
+)
+def test_the_published_count_alone_does_not_make_the_published_set(tmp_path, moved, label):
+    labels = np.arange(10).repeat([359 - moved, 264 + moved, 198, 166, 200, 160, 170, 147, 166, 177])
+    images = np.zeros((7291, 1, 1), np.uint8)
+    np.savez(tmp_path / "usps.npz", x_train=images, y_train=np.arange(7291) % 10, x_test=images[:2007], y_test=labels)
+    loaded = data.load("usps", tmp_path, size=1)
+    assert (loaded.label, loaded.complete) == (label, not moved)
+
+
+def test_the_test_classes_add_up_to_the_published_test_splits():
+    published = {"mnist": 10_000, "usps": 2007, "svhn": 26_032, "cifar10": 10_000}
+    published |= {"cifar_fs": 12_000, "mini_imagenet": 12_000}
+    assert {name: sum(known.test_sizes) for name, known in CATALOG.items() if known.test_sizes} == published
+
+
+def digit_folders(root, names):
+    for split in ("train", "test"):
+        small_data.write_files(root / "svhn" / split, small_data.class_files(names, 1, 8))
+    return root
+
+
+def test_a_digits_label_is_the_digit(tmp_path):
+    test = data.load("svhn", digit_folders(tmp_path, ["01", "digit_7", "9 - nine"]))["test"]
+    assert (test.labels.tolist(), "".join(test.class_names)) == ([1, 9, 7], "0123456789")
+
+
+@pytest.mark.parametrize("name", ["10", "zero"])
+def test_a_class_that_is_no_digit_is_named(tmp_path, name):
+    with pytest.raises(data.DataError, match=f"a class is named '{name}'.*from 0 to 9"):
+        data.load("svhn", digit_folders(tmp_path, ["1", name]))
+
+
+def test_arrays_with_capitals_and_with_names_as_labels(tmp_path):
+    images = np.zeros((2, 4, 4), np.uint8)
+    np.savez(tmp_path / "cifar10.npz", X_train=images, Y_train=["dog", "cat"], X_test=images, Y_test=["horse", "dog"])
+    loaded = data.load("cifar10", tmp_path)
+    assert loaded["test"].class_names == ("cat", "dog", "horse")
+    assert (loaded["train"].labels.tolist(), loaded["test"].labels.tolist()) == ([1, 0], [2, 1])
+
+
 def test_a_missing_shard_is_named(tmp_path):
     small_data.write(tmp_path, "cars196")
     (tmp_path / "cars196_099-196.tar").unlink()
@@ -132,6 +174,7 @@ def test_bad_arguments(tmp_path):
     [
         ({"x_train": np.zeros((2, 4, 4), np.float32)}, "Expected uint8"),
         ({"x_train": np.zeros((2, 3, 4, 4), np.uint8)}, "Expected uint8"),
+        ({"x_val": np.zeros((2, 4, 4), np.uint8)}, "holds x_train, y_train, x_test, y_test, x_val. Expected"),
         ({"y_train": [0]}, "2 images but 1 labels"),
         ({"y_train": [0, -1]}, "labels outside"),
         ({"y_train": np.array([0, 1], dtype=object)}, "allow_pickle=False"),

@@ -1,6 +1,7 @@
 """Class folders as people really keep them give the same data as clean ones."""
 
 import io
+import struct
 import tarfile
 import unicodedata
 import zipfile
@@ -22,6 +23,7 @@ JUNK = {
     "hot dog/notes.txt": b"tasty",
     "hot dog/.ipynb_checkpoints/000-checkpoint.png": CLEAN["hot dog/000.png"],
     "__MACOSX/hot dog/000.png": b"\0",
+    "images.txt": b"where the images came from",
     "preview.png": CLEAN["hot dog/000.png"],
     "test/unlabelled.png": CLEAN["hot dog/000.png"],
 }
@@ -81,6 +83,30 @@ def test_archive_beside_its_folder_counts_once(tmp_path, clean):
     assert fingerprint(tmp_path / "both") == clean
 
 
+@pytest.mark.parametrize("inside", ["", "dtd/images/"])
+def test_archive_unpacked_where_it_lies_counts_once(tmp_path, clean, inside):
+    files = renamed(lambda name: inside + name)
+    write_tar(write_files(tmp_path / "dtd", files) / "dtd-r1.0.1.tar.gz", files)
+    assert fingerprint(tmp_path / "dtd") == clean
+
+
+@pytest.mark.parametrize("pair", [("train_images", "test_images"), ("trainset", "testSet"), ("train2017", "val2017")])
+def test_a_class_in_two_splits_is_one_class(tmp_path, clean, pair):
+    assert fingerprint(write_files(tmp_path / "food", renamed(lambda name: f"{pair['001' in name]}/{name}"))) == clean
+
+
+def test_names_that_are_not_utf8(tmp_path):
+    latin = renamed(lambda name: name.replace("crème brûlée", "cr\udce8me"))
+    loaded = data.load_collection(write_tar(tmp_path / "food.tar", latin), size=8)
+    names = {name for split in loaded.splits.values() for name in split.class_names}
+    assert names == {r"cr\xe8me", *CLASSES[1:]}
+
+
+@pytest.mark.parametrize("suffix", [".jpe", ".avif", ".jp2", ".pnm"])
+def test_rarer_extensions_are_not_left_out(tmp_path, clean, suffix):
+    assert fingerprint(write_files(tmp_path / "food", renamed(lambda name: name.replace(".png", suffix)))) == clean
+
+
 def test_archive_of_one_archive_a_class(tmp_path, clean):
     inner = {
         f"{name}.tar": write_tar(
@@ -104,10 +130,15 @@ GREY = np.repeat(COLOUR[..., :1], 3, axis=2)
 PALETTED = Image.fromarray(COLOUR).quantize(64)
 
 
-def turned():
+def turned(format="PNG"):
     exif = Image.Exif()
     exif[0x0112] = 6  # to be shown a quarter turn clockwise
-    return encoded(np.rot90(COLOUR), exif=exif)
+    return encoded(np.rot90(COLOUR), format, exif=exif)
+
+
+def turned_with_a_malformed_tag():
+    orientation, resolution_as_text = struct.pack("<HHII", 0x112, 3, 1, 6), struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
+    return encoded(np.rot90(COLOUR), exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + orientation + resolution_as_text + bytes(4))
 
 
 @pytest.mark.parametrize(
@@ -131,6 +162,16 @@ def test_pixels(tmp_path, content, expected, tolerance):
     write_files(tmp_path, {f"{name}/image.jpg": content for name in CLASSES})
     image = data.load_collection(tmp_path, size=8)["test"].images[0].permute(1, 2, 0)
     np.testing.assert_allclose(image.int(), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [turned("TIFF"), turned_with_a_malformed_tag(), encoded(COLOUR, exif=b"Exif\0\0not a TIFF header")],
+    ids=["TIFF", "malformed tag", "unreadable"],
+)
+def test_odd_exif(tmp_path, content):
+    write_files(tmp_path, {f"{name}/image.png": content for name in CLASSES})
+    np.testing.assert_array_equal(data.load_collection(tmp_path, size=8)["test"].images[0].permute(1, 2, 0), COLOUR)
 
 
 @pytest.mark.parametrize("write", [write_files, write_tar])
@@ -178,6 +219,8 @@ def test_archive_cannot_write_through_a_link(tmp_path):
     [
         (renamed(lambda name: f"a/{name}") | renamed(lambda name: f"a copy/{name}"), "copies of each other"),
         (CLEAN | {"hot dog/small/000.png": CLEAN["hot dog/000.png"]}, "hot dog holds both images and folders"),
+        (CLEAN | {"hot dog/IMG_1.HEIC": b"\0\0\0\x18ftypheic"}, r"IMG_1\.HEIC .*does not read, such as HEIC"),
+        (CLEAN | {"hot dog/a.tif": encoded(GREY[..., 0].astype(np.int32), "TIFF")}, r"a\.tif .*no fixed range"),
         (renamed(lambda name: name.replace("/", "-")), "no labelled images"),
         (class_files("ab", 2, 8), "none of their 4 images belongs to the train split"),
     ],

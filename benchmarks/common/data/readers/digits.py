@@ -6,11 +6,10 @@ import io
 
 import numpy as np
 
+from ..classes import DIGITS
 from ..errors import reading
 from ..files import File, Files
 from ..samples import Sample, from_arrays
-
-_DIGITS = "0123456789"
 
 
 def read_mnist(files: Files) -> list[Sample]:
@@ -22,7 +21,7 @@ def read_mnist(files: Files) -> list[Sample]:
             files.need(rf"{prefix}-{kind}[-.]idx{rank}-ubyte(\.gz)?", f"{prefix}-{kind}-idx{rank}-ubyte.gz")
             for kind, rank in [("images", 3), ("labels", 1)]
         )
-        samples += from_arrays(_idx_array(images), _idx_array(labels), _DIGITS, split, images)
+        samples += from_arrays(_idx_array(images), _idx_array(labels), DIGITS, split, images)
     return samples
 
 
@@ -39,7 +38,7 @@ def read_usps(files: Files) -> list[Sample]:
             text = _decompressed(file).decode("utf-8-sig")
             levels, labels = load_svmlight_file(io.BytesIO(text.encode()), n_features=256, zero_based=False)
         images = ((levels.toarray() + 1) * 127.5).round().clip(0, 255).astype(np.uint8)
-        samples += from_arrays(images.reshape(-1, 16, 16), labels - 1, _DIGITS, split, file)
+        samples += from_arrays(images.reshape(-1, 16, 16), labels - 1, DIGITS, split, file)
     return samples
 
 
@@ -53,7 +52,7 @@ def read_svhn(files: Files) -> list[Sample]:
         with reading(file):
             stored = file.matlab()
             images, labels = np.moveaxis(stored["X"], -1, 0), np.where(stored["y"] == 10, 0, stored["y"])
-        samples += from_arrays(images, labels, _DIGITS, split, file)
+        samples += from_arrays(images, labels, DIGITS, split, file)
     return samples
 
 

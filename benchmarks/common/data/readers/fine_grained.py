@@ -11,12 +11,18 @@ from ..samples import Sample
 
 def read_cub(files: Files) -> list[Sample]:
     """CUB-200-2011. An image's folder is its class, and `images.txt` says which images there must be."""
-    if not files.named(r"images\.txt|image_class_labels\.txt"):
+    if not (files.named(r"image_class_labels\.txt") or any(map(_lists_birds, files.named(r"images\.txt")))):
         return []
     listing = files.need(r"images\.txt", "images.txt")
     paths = sorted(path.replace("\\", "/") for _, path in _pairs(listing, "1 001.Class/image.jpg"))
     images = files.listed([f"images/{path}" for path in paths], listing)
     return [image.sample(image.seen_as.parent.name) for image in images]
+
+
+def _lists_birds(listing: File) -> bool:
+    """Other collections have an `images.txt` too."""
+    with reading(listing):
+        return bool(re.search(rb"^\d+\s+\d{3}\.\w+[/\\]", listing.path.read_bytes(), re.MULTILINE))
 
 
 def read_cars(files: Files) -> list[Sample]:
@@ -27,8 +33,9 @@ def read_cars(files: Files) -> list[Sample]:
         if files.named(r"cars_test/[^/]+"):
             listing = files.need(r"cars_test_annos_withlabels\.mat", "cars_test_annos_withlabels.mat")
             samples += _cars(files, listing, meta, "cars_test/")
-    elif found := files.named(r"cars_annos\.mat"):
-        samples = _cars(files, found[0], found[0], "")
+    elif files.named(r"cars_annos\.mat"):
+        listing = files.need(r"cars_annos\.mat", "cars_annos.mat")
+        samples = _cars(files, listing, listing, "")
     else:
         return []
     return sorted(samples, key=lambda sample: sample.class_name)
@@ -60,11 +67,12 @@ def read_aircraft(files: Files) -> list[Sample]:
 
 def read_flowers(files: Files) -> list[Sample]:
     """Oxford's 102 flowers."""
-    if not (found := files.named(r"imagelabels\.mat")):
+    if not files.named(r"imagelabels\.mat"):
         return []
-    with reading(found[0]):
-        labels = found[0].matlab()["labels"].tolist()
-    images = files.listed([f"image_{number:05}.jpg" for number in range(1, len(labels) + 1)], found[0])
+    listing = files.need(r"imagelabels\.mat", "imagelabels.mat")
+    with reading(listing):
+        labels = listing.matlab()["labels"].tolist()
+    images = files.listed([f"image_{number:05}.jpg" for number in range(1, len(labels) + 1)], listing)
     return [image.sample(f"{label:03}") for image, label in zip(images, labels, strict=True)]
 
 

@@ -8,8 +8,9 @@ from ..errors import DataError
 from ..files import File, Files
 from ..samples import Sample
 
-_IMAGE = r"[^/]*\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|ppm|pgm)"
-_SPLIT = re.compile(r"(?:^|[^a-z])(?:meta)?(train|val|test)(?:ing|id|idation)?$")
+# Pillow cannot read HEIC. It is here so that a phone's photographs are refused, and not left out in silence.
+_IMAGE = r"[^/]*\.(jpe?g|jpe|jfif|jp2|png|bmp|gif|tiff?|webp|avif|p[bgnp]m|hei[cf])"
+_SPLIT = re.compile(r"(?:^|[^a-z])(?:meta)?(train|val|test)(?:ing|id|idation)?[ _-]?(?:set|data|images)?\d*$")
 # A vehicle class may well be called "train", so that name is not here.
 _UNLABELLED = {"images", "jpg", "test", "val", "cars_test", "cars_train", "car_ims"}
 

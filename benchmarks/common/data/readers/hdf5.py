@@ -14,8 +14,8 @@ _SPLITS = ("train", "val", "test")
 
 def read_torchmeta(files: Files) -> list[Sample]:
     parts: dict[str | None, File]
-    if found := files.named(r"data\.hdf5"):
-        parts = {None: found[0]}
+    if files.named(r"data\.hdf5"):
+        parts = {None: files.need(r"data\.hdf5", "data.hdf5")}
     elif files.named(r"(train|val|test)_data\.hdf5"):
         parts = {split: files.need(rf"{split}_data\.hdf5", f"{split}_data.hdf5") for split in _SPLITS}
     else:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..errors import DataError, reading
-from ..files import Files
+from ..files import File, Files
 from ..samples import Sample, from_arrays
 
 _KEYS = {
@@ -20,13 +20,25 @@ def read_npz(files: Files) -> list[Sample]:
         return []
     if len(found) > 1:
         raise DataError(f"{found[0]} and {found[1]} could each be the data. Give the path of one of them.")
-    with reading(found[0]), np.load(found[0].path, allow_pickle=False) as arrays:
-        parts = {split: (arrays[x], arrays[y]) for split, (x, y) in _KEYS.items() if x in arrays}
-        if not parts:
-            raise DataError(f"{found[0]} holds {', '.join(arrays)}. Expected x_train, y_train, ... or images, labels.")
-        if "class_names" in arrays:
-            names = arrays["class_names"].astype(str).tolist()
+    return _read(found[0])
+
+
+def _read(file: File) -> list[Sample]:
+    with reading(file), np.load(file.path, allow_pickle=False) as stored:
+        keys = {key.lower(): key for key in stored}
+        pairs = {split: pair for split, pair in _KEYS.items() if pair[0] in keys}
+        if not pairs or any(y not in keys for _, y in pairs.values()):
+            raise DataError(f"{file} holds {', '.join(stored)}. Expected x_train, y_train, ... or images, labels.")
+        images = {split: stored[keys[x]] for split, (x, _) in pairs.items()}
+        labels = {split: stored[keys[y]].ravel() for split, (_, y) in pairs.items()}
+        every_label = np.concatenate(list(labels.values()))
+        if every_label.dtype.kind in "SU":  # the labels are the names
+            distinct = np.unique(every_label)
+            names = distinct.astype(str).tolist()
+            labels = {split: distinct.searchsorted(part) for split, part in labels.items()}
+        elif "class_names" in keys:
+            names = stored[keys["class_names"]].astype(str).tolist()
         else:
-            highest = max(int(labels.max()) for _, labels in parts.values())
+            highest = int(every_label.max())
             names = [str(label).zfill(len(str(highest))) for label in range(highest + 1)]
-    return [sample for split, part in parts.items() for sample in from_arrays(*part, names, split, found[0])]
+    return [sample for split in pairs for sample in from_arrays(images[split], labels[split], names, split, file)]

@@ -11,6 +11,6 @@ def read_omniglot(files: Files) -> list[Sample]:
     if not images:
         return []
     for half in ("background", "evaluation"):
-        files.need(_CHARACTER.format(half), f"images_{half}.zip")
+        files.some(_CHARACTER.format(half), f"images_{half}.zip")
     by_name = {file.seen_as.parts[-3:]: file for file in images}
     return [by_name[key].sample("/".join(key[:2])) for key in sorted(by_name)]
