@@ -1,11 +1,13 @@
 import copy
 import io
 import re
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from uniform_prior import UniformityRegularizer
@@ -94,12 +96,66 @@ def test_only_the_trainable_part_of_the_encoder_changes():
     assert not torch.equal(encoder[3].weight, before["3.weight"])
     assert torch.equal(torch.get_rng_state(), random_state)
     assert encoder.training
+    assert all(parameter.grad is None for parameter in encoder.parameters())
+
+
+def test_a_layer_can_be_frozen_between_steps():
+    adda, (first, second) = regularized(betas=(0, 0.9)), batches(2)
+    adda.step(*first)
+    before = copy.deepcopy(adda.encoder)
+    adda.encoder[0].requires_grad_(False)
+    adda.step(*second)
+    assert torch.equal(adda.encoder[0].weight, before[0].weight)
+    assert not torch.equal(adda.encoder[3].weight, before[3].weight)
+
+
+def test_passes_from_before_a_step_are_not_regularized():
+    disturbed, clean = pair = [regularized(), regularized()]
+    source, target = batches(1)[0]
+    for adda in pair:
+        adda.encoder.eval()
+    disturbed.encoder(9 * source)
+    for adda in pair:
+        adda.step(source, target)
+    assert_same_state(disturbed.state_dict(), clean.state_dict())
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.3),
+        torch.jit.script,
+    ],
+    ids=["weight norm", "spectral norm", "pruned", "scripted"],
+)
+def test_the_source_encoder_keeps_the_outputs_of_an_encoder_that_is_hard_to_copy(prepare):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # two of these are deprecated, and still common
+        encoder = prepare(make_encoder()[0]).eval()
+    source, target = batches(1)[0]
+    before = encoder(source)
+    adda = Adda(encoder, hidden=(5,), lr=0.1)
+    adda.step(source, target)
+    assert torch.equal(adda.source_encoder(source), before)
+    assert not torch.equal(encoder(source), before)
+
+
+def test_a_forward_that_a_copy_would_share_is_refused():
+    encoder = make_encoder()
+    encoder[2].forward = torch.relu
+    Adda(encoder)
+    forward = encoder[3].forward
+    encoder[3].forward = lambda inputs: 2 * forward(inputs)
+    with pytest.raises(TypeError, match="forward of 3 was replaced"):
+        Adda(encoder)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("saved_after", [0, 2])
 def test_it_resumes_bit_for_bit(saved_after, device):
-    adda, steps, file = regularized(device=device), batches(5, device), io.BytesIO()
+    adda, steps, file = regularized(device=device, lr=0.01), batches(5, device), io.BytesIO()
     for batch in steps[:saved_after]:
         adda.step(*batch)
     torch.save(adda.state_dict(), file)
@@ -141,6 +197,11 @@ def test_a_state_that_does_not_fit_changes_nothing(change, message):
     assert_same_state(adda.state_dict(), before)
 
 
+def test_a_path_is_not_a_state():
+    with pytest.raises(ValueError, match=r"what Adda\.state_dict\(\) returned"):
+        regularized().load_state_dict("adda.pt")
+
+
 def test_a_regularizers_state_is_not_dropped_in_silence():
     with pytest.raises(ValueError, match="saved with a regularizer"):
         Adda(make_encoder(), hidden=(5,)).load_state_dict(regularized().state_dict())
@@ -152,6 +213,8 @@ def test_a_regularizers_state_is_not_dropped_in_silence():
         ({"encoder": torch.relu}, "torch.nn.Module"),
         ({"encoder": nn.Linear(1, 1).requires_grad_(False)}, "Unfreeze"),
         ({"lr": float("nan")}, "lr must be"),
+        ({"encoder": nn.Linear(1, 1).half()}, "float16"),
+        ({"betas": 0.5}, "betas must be"),
         ({"hidden": 500}, "hidden must be"),
         ({"seed": 0.5}, "seed must be"),
         ({"regularizer": 0.1}, "UniformityRegularizer"),
@@ -188,7 +251,7 @@ def test_a_step_that_cannot_train_says_why():
     with torch.no_grad(), pytest.raises(RuntimeError, match="needs gradients"):
         regularized().step(*batches(1)[0])
     outside = UniformityRegularizer(nn.Linear(4, 2), source="input")
-    with pytest.raises(RuntimeError, match="never ran"):
+    with pytest.raises(RuntimeError, match="no features from the encoder"):
         Adda(make_encoder(), regularizer=outside).step(*batches(1)[0])
 
 

@@ -49,16 +49,18 @@ class Adda:
     ) -> None:
         self._trained = _trainable_parameters(encoder)
         require(is_number(lr) and lr > 0, "lr", lr, "a positive number")
+        decays = isinstance(betas, Sequence) and len(betas) == 2 and all(is_number(b) and 0 <= b < 1 for b in betas)
+        require(decays, "betas", betas, "two numbers in [0, 1), such as (0.5, 0.999)")
         widths = isinstance(hidden, Sequence) and all(map(is_count, hidden))
         require(widths, "hidden", hidden, "a sequence of positive integers, such as (500, 500)")
         require(seed is None or is_integer(seed), "seed", seed, "an integer or None")
         fits = regularizer is None or isinstance(regularizer, UniformityRegularizer)
         require(fits, "regularizer", regularizer, "a UniformityRegularizer or None")
         self.encoder, self.regularizer = encoder, regularizer
-        self.source_encoder = copy.deepcopy(encoder).requires_grad_(False).eval()
-        self._hidden, self._adam = tuple(map(int, hidden)), {"lr": lr, "betas": betas}
+        self.source_encoder = _frozen_copy(encoder)
+        self._hidden = tuple(map(int, hidden))
         self._seed = torch.initial_seed() if seed is None else int(seed)
-        self._optimizer = torch.optim.Adam(self._trained, lr=lr, betas=betas)
+        self._optimizer = torch.optim.Adam(self._trained, lr=float(lr), betas=(float(betas[0]), float(betas[1])))
         self._discriminator: _Discriminator | None = None
 
     def step(self, source: Tensor, target: Tensor) -> dict[str, Tensor]:
@@ -78,6 +80,8 @@ class Adda:
                 _check_width(_flattened(self.source_encoder(target[:1])), source_features.shape[1])
         discriminator = self._discriminator or self._new_discriminator(source_features.shape[1])
         _check_width(source_features, discriminator.width)
+        if self.regularizer is not None and self.regularizer._capture is not None:
+            self.regularizer._capture.consume()  # passes from before the step, such as scoring without no_grad
         output = self.encoder(target)
         target_features = _flattened(output)
 
@@ -92,9 +96,10 @@ class Adda:
         discriminator.zero_grad()
         self._optimizer.zero_grad()
         discriminator_loss.backward(inputs=list(discriminator.parameters()), retain_graph=True)
-        total.backward(inputs=self._trained)
+        total.backward(inputs=[parameter for parameter in self._trained if parameter.requires_grad])
         discriminator.optimizer.step()
         self._optimizer.step()
+        self._optimizer.zero_grad()  # or another optimizer of the encoder would apply these gradients again
         torch.clear_autocast_cache()
 
         right = (on_source.argmax(1) == _SOURCE).float().mean() + (on_target.argmax(1) == _TARGET).float().mean()
@@ -113,9 +118,10 @@ class Adda:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state_dict()`. A state that does not fit raises an error and changes nothing."""
-        if state.get("format") != _FORMAT:
+        found = state.get("format") if isinstance(state, Mapping) else None
+        if found != _FORMAT:
             raise ValueError(
-                f"Expected the state of an Adda in format {_FORMAT}, got format {state.get('format')}. "
+                f"Expected the state of an Adda in format {_FORMAT}, got format {found}. "
                 "Pass what Adda.state_dict() returned, and upgrade uniform-prior if that is newer."
             )
         if tuple(state["hidden"]) != self._hidden:
@@ -151,10 +157,20 @@ class Adda:
     def _penalty(self, output: Tensor) -> Tensor | float:
         if self.regularizer is None:
             return 0.0
-        return self.regularizer(output) if self.regularizer._capture is None else self.regularizer()
+        if self.regularizer._capture is None:
+            return self.regularizer(output)
+        try:
+            self.regularizer._capture.pending()
+        except RuntimeError as error:
+            raise RuntimeError(
+                "The regularizer got no features from the encoder. Create it without a layer, or hook one that the "
+                "encoder calls: before compiling, and outside reentrant checkpointing and reg.paused()."
+            ) from error
+        return self.regularizer()
 
     def _new_discriminator(self, width: int) -> "_Discriminator":
-        return _Discriminator(width, self._hidden, self._seed, like=self._trained[0], adam=self._adam)
+        adam = {name: self._optimizer.param_groups[0][name] for name in ("lr", "betas")}
+        return _Discriminator(width, self._hidden, self._seed, like=self._trained[0], adam=adam)
 
 
 def _discriminator_loss(on_source: Tensor, on_target: Tensor) -> Tensor:
@@ -197,7 +213,25 @@ def _trainable_parameters(encoder: nn.Module) -> list[nn.Parameter]:
     trained = [parameter for parameter in encoder.parameters() if parameter.requires_grad]
     if not trained:
         raise ValueError("The encoder has no parameter that requires a gradient. Unfreeze the layers to adapt.")
+    if any(parameter.dtype == torch.float16 for parameter in trained):
+        raise ValueError("Adam turns float16 weights into NaN. Pass `encoder.float()`, and use autocast with bfloat16.")
     return trained
+
+
+@torch.no_grad()
+def _frozen_copy(encoder: nn.Module) -> nn.Module:
+    # deepcopy refuses tensors with a history, which weight_norm, spectral_norm and pruning leave on their layers.
+    held = [value for layer in encoder.modules() for value in vars(layer).values() if isinstance(value, Tensor)]
+    frozen = copy.deepcopy(encoder, {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf})
+    for (name, layer), twin in zip(encoder.named_modules(), frozen.modules(), strict=True):
+        if "forward" in vars(layer) and vars(twin).get("forward") is layer.forward and list(layer.parameters()):
+            raise TypeError(
+                f"The forward of {name or 'the encoder'} was replaced by a function, so a copy would still use the "
+                "weights that adapt. Define it in a subclass, or bind it with types.MethodType."
+            )
+    for parameter in frozen.parameters():  # a ScriptModule has no requires_grad_
+        parameter.requires_grad_(False)
+    return frozen.eval()
 
 
 def _check_batch(batch: object, domain: str) -> None:
