@@ -1,0 +1,116 @@
+"""All the measures of one set of features."""
+
+import math
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Uniform
+
+from uniform_prior.diagnostics import measures
+from uniform_prior.diagnostics.blocks import all_finite
+from uniform_prior.diagnostics.inputs import as_matrix, rows_of_classes
+from uniform_prior.diagnostics.spectra import LONGEST_SHORT_SIDE, centred_spectrum, unit_length_spectrum
+from uniform_prior.pooling import Pool
+from uniform_prior.prior import check_prior
+
+MEASURES = ("distance_to_prior", "effective_rank", "spectral_decay", "density", "dead_units")
+
+
+@dataclass(frozen=True)
+class Curves:
+    """What the figure draws, in place of the features."""
+
+    levels: list[float]
+    quantiles: list[list[float]]  # at each level, over the units: their 10th, 50th and 90th percentile
+    prior_quantiles: list[float]
+    singular_values: list[float]
+    deviations: list[float]
+
+    @classmethod
+    def of(cls, marginals: measures.Marginals, singular_values: Tensor) -> "Curves":
+        return cls(
+            marginals.levels.tolist(),
+            marginals.quantiles.quantile(marginals.quantiles.new_tensor([0.1, 0.5, 0.9]), dim=0).tolist(),
+            marginals.prior_quantiles.tolist(),
+            singular_values.tolist(),
+            marginals.deviations.sort(descending=True).values.tolist(),
+        )
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What `diagnose` returns. It does not hold the features.
+
+    Attributes:
+        rows: The number of inputs.
+        width: The number of units after pooling.
+        distance_to_prior: The Wasserstein-1 distance from a unit's values to the prior, averaged over the units.
+        effective_rank: How many directions the centred features use, from 0 to `width`.
+        spectral_decay: KL(uniform ‖ normalised singular values) of the rows at unit length. Lower is flatter.
+        density: The mean cosine distance within classes over that between class centres. None without labels.
+        dead_units: The share of the units, from 0 to 1, that have the same value for every input.
+    """
+
+    rows: int
+    width: int
+    distance_to_prior: float
+    effective_rank: float
+    spectral_decay: float
+    density: float | None
+    dead_units: float
+    _curves: Curves | None = field(repr=False)
+
+    def metrics(self) -> dict[str, float]:
+        """The measures by name, for a logger or for `compare`."""
+        return {name: getattr(self, name) for name in MEASURES if getattr(self, name) is not None}
+
+    def __str__(self) -> str:
+        lines = [f"{name.replace('_', ' '):19}{formatted(name, value)}" for name, value in self.metrics().items()]
+        return "\n".join([f"{self.rows:,} rows of {self.width:,} units", *lines])
+
+
+def formatted(measure: str, value: float) -> str:
+    return f"{value:.1%}" if measure == "dead_units" and math.isfinite(value) else f"{value:.4g}"
+
+
+def diagnose(features: Any, labels: Any = None, *, prior: Distribution | None = None, pool: Pool = "auto") -> Diagnosis:
+    """Measures how features fill their space. Features that are not finite give NaN and a warning.
+
+    Args:
+        features: A tensor or an array with one row an input, of any float type and on any device.
+        labels: One class a row, as numbers or strings. Only the density needs them.
+        prior: As for the regularizer. The default is `Uniform(-1, 1)`.
+        pool: How to get (rows, width) from maps or tokens, as for the regularizer.
+    """
+    prior = Uniform(-1.0, 1.0) if prior is None else prior
+    check_prior(prior)
+    matrix = as_matrix(features, pool)
+    rows, width = matrix.shape
+    if rows < 2:
+        raise ValueError("Features of one input have no distribution. Pass many rows, ideally more than the width.")
+    if min(rows, width) > LONGEST_SHORT_SIDE:
+        raise ValueError(
+            f"The singular values of {rows:,} × {width:,} features would take too long. "
+            f"Pass at most {LONGEST_SHORT_SIDE:,} rows, or pool to at most that width."
+        )
+    classes = None if labels is None else rows_of_classes(labels, rows)
+    if not all_finite(matrix):
+        warnings.warn("The features hold NaN or infinity, so every measure is NaN. Did training diverge?", stacklevel=2)
+        nan = math.nan
+        return Diagnosis(rows, width, nan, nan, nan, None if classes is None else nan, nan, None)
+    with torch.no_grad():  # a prior's parameters may be trainable
+        marginals = measures.Marginals.of(matrix, prior)
+    singular_values = centred_spectrum(matrix)
+    return Diagnosis(
+        rows,
+        width,
+        distance_to_prior=float(marginals.distances.mean()),
+        effective_rank=measures.effective_rank(singular_values),
+        spectral_decay=measures.spectral_decay(unit_length_spectrum(matrix)),
+        density=None if classes is None else measures.density(matrix, classes),
+        dead_units=measures.dead_units(marginals.deviations),
+        _curves=Curves.of(marginals, singular_values),
+    )
