@@ -1,0 +1,146 @@
+"""Runs the user's function over settings and seeds, and keeps every finished score."""
+
+import inspect
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from itertools import product
+from typing import Any, TypeVar
+
+from uniform_prior._analysis import import_analysis
+from uniform_prior._checks import is_integer, is_number, require
+from uniform_prior.comparison.result import Comparison
+from uniform_prior.comparison.runs import Run, describe, metrics_of
+from uniform_prior.comparison.seeding import seeded
+from uniform_prior.comparison.storage import ResultsFile
+from uniform_prior.comparison.verdicts import IGNORES_SEED, IGNORES_SETTING
+
+Setting = TypeVar("Setting")
+
+
+def compare(
+    train: Callable[[Setting, int], Any],
+    settings: Mapping[str, Setting],
+    *,
+    seeds: int | Iterable[int] = 5,
+    metric: str | None = None,
+    higher_is_better: bool = True,
+    confidence: float = 0.95,
+    results_file: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Comparison:
+    """Trains every setting on the same seeds, and says which of them help against the first.
+
+    If a run raises or is interrupted, the exception passes on with the finished runs as its `comparison` attribute.
+
+    Args:
+        train: `train(setting, seed)` trains a fresh model and returns its score, or a dict of metrics. The global
+            generators of Python, NumPy and torch are seeded for each call and restored after it.
+        settings: Anything that `train` understands, by name. The first is the baseline.
+        seeds: How many seeds, counted from 0, or the seeds themselves.
+        metric: The entry of the dict to judge. The default is the first.
+        higher_is_better: False for a loss or an error rate.
+        confidence: The chance that all the intervals hold at once.
+        results_file: Each finished run is added to this file, and the runs that it holds are not repeated.
+        progress: Whether to write a line to stderr after each run.
+    """
+    _check_train(train)
+    _check_settings(settings)
+    seeds = _listed(seeds)
+    require(metric is None or isinstance(metric, str), "metric", metric, "the name of one metric, or None")
+    require(isinstance(higher_is_better, bool), "higher_is_better", higher_is_better, "True or False")
+    require(is_number(confidence) and 0 < confidence < 1, "confidence", confidence, "between 0 and 1, such as 0.95")
+    import_analysis("scipy.special")
+
+    descriptions = {name: describe(setting) for name, setting in settings.items()}
+    file = None if results_file is None else ResultsFile(results_file)
+    stored = {} if file is None else file.read(descriptions)
+    # Seed by seed, so that an early end leaves whole pairs.
+    plan = [(name, seed) for seed, name in product(seeds, settings)]
+    runs = [stored[key] for key in plan if key in stored]
+    comparison = Comparison(list(settings), seeds, runs, metric, higher_is_better, float(confidence))
+    comparison._check_metric()
+    waiting = [key for key in plan if key not in stored]
+    if file is not None and waiting:
+        file.create()
+    if file is not None and runs and progress:
+        _say(f"Read {len(runs)} of {len(plan)} runs from {file.path}.")
+
+    warned: set[str] = set()
+    try:
+        for name, seed in waiting:
+            start = time.monotonic()
+            with seeded(seed):
+                metrics = metrics_of(train(settings[name], seed), bare_name=metric or "score")
+            runs.append(Run(name, seed, descriptions[name], metrics))
+            if file is not None:
+                file.append(runs[-1])
+            comparison._check_metric()
+            if progress:
+                score = f"{comparison.metric} {runs[-1].score(comparison.metric):.6g}"
+                took = timedelta(seconds=round(time.monotonic() - start))
+                _say(f"[{len(runs)}/{len(plan)}] {name}, seed {seed}: {score} ({took})")
+            for doubt in _doubts(comparison, name, changed=describe(settings[name]) != descriptions[name]):
+                if doubt not in warned:
+                    warned.add(doubt)
+                    warnings.warn(doubt, stacklevel=2)
+    except BaseException as error:
+        vars(error)["comparison"] = comparison  # past the __setattr__ of a frozen exception
+        if runs:
+            _say(f"\n{comparison}\n\n{_how_to_resume(file)}")
+        raise
+    return comparison
+
+
+def _doubts(comparison: Comparison, name: str, *, changed: bool) -> list[str]:
+    """Faults in `train` that are worth hearing of now, not after the last run."""
+    difference = comparison.differences.get(name)
+    doubts = [note for note in difference.notes if note in (IGNORES_SETTING, IGNORES_SEED)] if difference else []
+    if changed:
+        doubts.append("train changed this setting, so later seeds get another one. Make train work on a copy.")
+    return [f"{name!r}, in the runs so far: {doubt}" for doubt in doubts]
+
+
+def _how_to_resume(file: ResultsFile | None) -> str:
+    kept = "compare() stopped early. The finished runs are the exception's .comparison"
+    if file is None:
+        return f"{kept}: call its save(path), then pass results_file=path to resume."
+    return f"{kept}. The same call resumes from {file.path}."
+
+
+def _say(text: str) -> None:
+    # A closed pipe or terminal must not end hours of training, or hide the error that did.
+    with suppress(OSError, ValueError):
+        print(text, file=sys.stderr, flush=True)
+
+
+def _check_train(train: Callable[..., Any]) -> None:
+    if not callable(train):
+        raise TypeError(f"train must be a function train(setting, seed), but is a {type(train).__name__}.")
+    try:
+        inspect.signature(train, follow_wrapped=False).bind("setting", "seed")
+    except TypeError as error:
+        raise TypeError(f"train must take two arguments, as in train(setting, seed): {error}.") from None
+    except ValueError:  # compiled functions may hide their signature
+        pass
+
+
+def _check_settings(settings: object) -> None:
+    example = 'a dict of at least two named settings, the baseline first, such as {"none": 0.0, "uniformity": 0.1}'
+    if not isinstance(settings, Mapping):
+        raise TypeError(f"settings must be {example}, but is a {type(settings).__name__}.")
+    require(len(settings) >= 2, "settings", settings, example)
+    for name in settings:
+        require(isinstance(name, str), "The name of a setting", name, "a string")
+
+
+def _listed(seeds: Any) -> list[int]:
+    values = seeds.tolist() if hasattr(seeds, "tolist") else seeds
+    listed = list(range(values) if is_integer(values) else values if isinstance(values, Iterable) else ())
+    sound = all(is_integer(seed) and 0 <= seed < 2**32 for seed in listed) and len(set(listed)) == len(listed) >= 2
+    require(sound, "seeds", seeds, "a count of at least 2, or two or more different integers from 0 to 2**32 - 1")
+    return [int(seed) for seed in listed]
