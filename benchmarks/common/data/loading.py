@@ -83,7 +83,7 @@ def _downloaded(known: Known, root: Path | None) -> list[Path]:
     if paths and all(path.exists() for path in paths):
         return paths
     absent = f"{known.title} was not found" + (f" in {root} under a name that docs/data.md lists" if root else "")
-    place = root / known.folder if root and root.is_dir() else f"a folder named {known.folder}, and pass that as --data"
+    place = root / known.folder if root and root.is_dir() else f"DATA/{known.folder}, and pass --data DATA"
     if not paths:
         raise DataMissing(f"{absent}, and has no stable address to fetch from. Put your copy in {place}.")
     listed = "".join(f"\n  {download.url} (MD5 {download.md5})" for download in known.downloads)
