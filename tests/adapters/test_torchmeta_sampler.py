@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from torchmeta_support import CLASSES, IMAGES, identities, write_torchmeta_folders
 from uniform_prior.adapters.torchmeta import adapt, attach_maml, load
-from uniform_prior.tasks import DivergentTaskSampler, RandomLabels, Umtra
+from uniform_prior.tasks import DivergentSearch, DivergentTaskSampler, RandomLabels, Umtra
 
 SETS = {"omniglot": (1, 28, 28), "miniimagenet": (3, 84, 84), "cifar_fs": (3, 32, 32), "doublemnist": (3, 64, 64)}
 
@@ -99,3 +99,13 @@ def test_workers_read_the_open_file_and_give_the_same_tasks(folder, method):
     in_workers = loader(tasks, num_workers=1)
     in_workers.multiprocessing_context = method
     torch.testing.assert_close(list(in_workers), expected, rtol=0, atol=0)
+
+
+def test_the_search_treats_torchmetas_batch_norm_as_torchs():
+    def tasks(norm):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(1, 8, 3, stride=2), norm(8), nn.ReLU(), nn.Flatten())
+        strategy = DivergentSearch(steps=2, quality=False)
+        return DivergentTaskSampler(torch.rand(60, 1, 6, 6), model, strategy=strategy)[0]["train"][:]
+
+    torch.testing.assert_close(tasks(load().modules.MetaBatchNorm2d), tasks(nn.BatchNorm2d))

@@ -95,6 +95,7 @@ def _copy_for_search(model: nn.Module) -> nn.Module:
     for module in model.modules():
         if isinstance(module, _BatchNorm):
             module.running_mean = module.running_var = None
+            module.track_running_stats = False  # which is all that torchmeta's looks at
     model.to(torch.promote_types(next(model.parameters()).dtype, torch.float32))
     for parameter in model.parameters():
         parameter.requires_grad = False
