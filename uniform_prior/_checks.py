@@ -1,6 +1,7 @@
 """Checks on arguments."""
 
 import math
+from collections.abc import Mapping
 from numbers import Integral, Real
 
 
@@ -19,3 +20,11 @@ def is_number(value: object) -> bool:
 def require(holds: bool, name: str, value: object, expected: str) -> None:
     if not holds:
         raise ValueError(f"{name} must be {expected}, but is {value!r}.")
+
+
+def require_state(state: Mapping[str, object], *, like: Mapping[str, object], owner: str) -> None:
+    if state.get("version") != like["version"] or set(state) != set(like):
+        raise ValueError(
+            f"Expected the state_dict of a {owner} in format {like['version']}, but got the keys "
+            f"{list(state)[:6]} in format {state.get('version')}. Load it with the release that saved it."
+        )

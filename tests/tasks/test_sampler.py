@@ -177,8 +177,8 @@ def test_a_saved_sampler_resumes_inside_its_epoch():
 def test_another_samplers_state_is_refused():
     with pytest.raises(ValueError, match="shots was 1 and is 2"):
         sampler().load_state_dict(sampler(shots=1).state_dict())
-    with pytest.raises(ValueError, match="in format 2"):
-        sampler().load_state_dict(sampler().state_dict() | {"version": 2})
+    with pytest.raises(ValueError, match="in format 3"):
+        sampler().load_state_dict(sampler().state_dict() | {"version": 3})
 
 
 def test_workers_serve_the_same_tasks_and_follow_the_epoch():
@@ -283,3 +283,15 @@ def test_labels_in_the_place_of_images_are_refused():
     swapped = torch.utils.data.TensorDataset(torch.arange(200), images())
     with pytest.raises(ValueError, match="image before the label"):
         DivergentTaskSampler(swapped, classifier(5))[0]
+
+
+def test_a_state_of_format_1_still_loads():
+    settings = {"ways": 5, "shots": 1, "shots + test_shots": 6, "pool_size": 60, "the number of images": 200}
+    stored = {"version": 1, "settings": settings | {"strategy": "RandomLabels"}, "seed": 7, "epoch": 2}
+    loaded, expected = (
+        DivergentTaskSampler(images(), None, strategy=RandomLabels(), num_tasks=3, seed=seed) for seed in (0, 7)
+    )
+    loaded.load_state_dict(stored | {"served": torch.tensor([0, 2])})
+    expected.set_epoch(2)
+    assert loaded.remaining() == [1]
+    assert_same(tensors(loaded[1]), tensors(expected[1]))

@@ -1,14 +1,18 @@
 """Few-shot tasks from unlabelled images, and Reptile to learn from them."""
 
+from uniform_prior.tasks.augmentation import Augmentation
 from uniform_prior.tasks.chance import chance_of_distinct_classes
 from uniform_prior.tasks.reptile import Reptile
 from uniform_prior.tasks.sampler import DivergentTaskSampler
+from uniform_prior.tasks.strategies.augmented_views import AugmentedViews
 from uniform_prior.tasks.strategies.divergent import DivergentSearch
 from uniform_prior.tasks.strategies.fixed_labels import FixedRandomLabels
 from uniform_prior.tasks.strategies.random_labels import RandomLabels
 from uniform_prior.tasks.strategies.umtra import Umtra
 
 __all__ = [
+    "Augmentation",
+    "AugmentedViews",
     "DivergentSearch",
     "DivergentTaskSampler",
     "FixedRandomLabels",

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uniform_prior._checks import is_count, is_integer, is_number, require
+from uniform_prior._checks import is_count, is_integer, is_number, require, require_state
 from uniform_prior._distributed import average_over_ranks, from_first_rank, rank, world_size
 from uniform_prior.tasks.randomness import generator_from, permutation
 
@@ -119,11 +119,7 @@ class Reptile:
         return {"version": FORMAT_VERSION, "seed": self._seed, "steps": self._steps, "optimizer": optimizer}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("version") != FORMAT_VERSION or set(state) != set(self.state_dict()):
-            raise ValueError(
-                f"Expected the state_dict of a Reptile in format {FORMAT_VERSION}, but got the keys "
-                f"{list(state)[:6]} in format {state.get('version')}. Load it with the release that saved it."
-            )
+        require_state(state, like=self.state_dict(), owner="Reptile")
         if self._total_steps is not None and state["steps"] > self._total_steps:
             raise ValueError(f"The saved run took {state['steps']} meta-steps. Raise total_steps above that.")
         self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))

@@ -10,21 +10,23 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, get_worker_info
 
-from uniform_prior._checks import is_count, is_integer, require
+from uniform_prior._checks import is_count, is_integer, require, require_state
 from uniform_prior._distributed import rank, world_size
 from uniform_prior.tasks.episodes import Episode, collate, episode_of
 from uniform_prior.tasks.images import ImageSource
+from uniform_prior.tasks.memory import FeatureMemory
 from uniform_prior.tasks.randomness import generator_from
 from uniform_prior.tasks.strategies.base import Rejection, Request, Strategy, Task
 from uniform_prior.tasks.strategies.divergent import DivergentSearch
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PAPER_POOL_SIZE = 90
 SMALLEST_POOL_SIZE = 40  # the index memorises fewer images, and then no task has value
 
 
 class DivergentTaskSampler(Dataset[Episode]):
-    """Few-shot tasks from unlabelled images. Task `i` depends only on the seed, epoch, rank and live model.
+    """Few-shot tasks from unlabelled images. Task `i` depends only on the seed, epoch, rank and live model,
+    and under `AugmentedViews` on the features that earlier tasks left in the sampler's memory.
 
     Args:
         dataset: A tensor of images, a torch `Dataset` or a torchmeta data set. Its labels are ignored.
@@ -86,6 +88,7 @@ class DivergentTaskSampler(Dataset[Episode]):
                 f"Too few images: a task needs {needed}, but the data set has {len(source)}. "
                 "Add images, or lower ways, shots, test_shots or pool_size."
             )
+        self._request = replace(self._request, memory=FeatureMemory(self.strategy.images_remembered(self._request)))
         self._shots, self._num_tasks = shots and int(shots), int(num_tasks)
         self._rank = rank()
         # Shared, so that `set_epoch` reaches a loader's persistent workers.
@@ -135,15 +138,14 @@ class DivergentTaskSampler(Dataset[Episode]):
             "seed": self._request.seed,
             "epoch": self.epoch,
             "served": torch.tensor(sorted(self._served), dtype=torch.int64, device="cpu"),
+            "memory": self._request.memory.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes over the saved seed, epoch and progress. The model has a checkpoint of its own."""
-        if state.get("version") != FORMAT_VERSION or set(state) != set(self.state_dict()):
-            raise ValueError(
-                f"Expected the state_dict of a DivergentTaskSampler in format {FORMAT_VERSION}, but got the keys "
-                f"{list(state)[:6]} in format {state.get('version')}. Load it with the release that saved it."
-            )
+        if state.get("version") == 1:
+            state = {**state, "version": 2, "memory": FeatureMemory(0).state_dict()}
+        require_state(state, like=self.state_dict(), owner="DivergentTaskSampler")
         saved = state["settings"]
         if differences := [
             f"{name} was {saved.get(name)} and is {value}"
@@ -151,6 +153,7 @@ class DivergentTaskSampler(Dataset[Episode]):
             if saved.get(name) != value
         ]:
             raise ValueError(f"The saved sampler gave other tasks: {'; '.join(differences)}. Create this one alike.")
+        self._request.memory.load_state_dict(state["memory"])
         self._epoch.fill_(state["epoch"])
         self._request = replace(self._request, seed=state["seed"])
         self._served = set(state["served"].tolist())

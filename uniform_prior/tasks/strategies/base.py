@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from uniform_prior.tasks.images import ImageSource
+from uniform_prior.tasks.memory import FeatureMemory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,7 @@ class Request:
     Attributes:
         per_class: Exactly this many images of each class, or None for a whole batch of `pool_size` images.
         seed: The sampler's own: the same for all tasks, epochs and ranks.
+        memory: The sampler's own too, and all that a strategy may change.
     """
 
     source: ImageSource
@@ -26,6 +28,7 @@ class Request:
     per_class: int | None
     pool_size: int
     seed: int
+    memory: FeatureMemory = field(default_factory=lambda: FeatureMemory(0))
 
     def even_labels(self) -> Tensor:
         """0, 1, ..., ways - 1, 0, 1, ... for each image of a task."""
@@ -60,6 +63,10 @@ class Strategy(ABC):
     def images_needed(self, request: Request) -> int:
         """The fewest images that the data set must hold."""
         return len(request.even_labels())
+
+    def images_remembered(self, request: Request) -> int:
+        """The capacity that `request.memory` needs."""
+        return 0
 
     @abstractmethod
     def propose(self, request: Request, generators: Sequence[torch.Generator]) -> Sequence[Task | Rejection]:

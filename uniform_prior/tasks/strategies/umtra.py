@@ -1,11 +1,11 @@
 """UMTRA (Khodadadeh et al., 2019), the paper's baseline that knows which changes keep an image's class."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
+from uniform_prior.tasks.augmentation import Augment, augmented_copy, check_augment
 from uniform_prior.tasks.randomness import borrowed_global_state, draw_seed
 from uniform_prior.tasks.strategies.base import Request, Strategy, Task
 
@@ -19,11 +19,10 @@ class Umtra(Strategy):
             It may draw from the global generators, which are seeded for it and then restored.
     """
 
-    augment: Callable[[Tensor], Tensor]
+    augment: Augment
 
     def __post_init__(self) -> None:
-        if not callable(self.augment):
-            raise TypeError(f"augment must be a function of a batch of images, but is {self.augment!r}.")
+        check_augment(self.augment)
 
     def images_needed(self, request: Request) -> int:
         return request.ways
@@ -36,14 +35,5 @@ class Umtra(Strategy):
         originals = request.source.draw(request.ways, generator)
         with borrowed_global_state(draw_seed(generator)):
             # One call for each copy: torchvision changes all images of a batch alike.
-            copies = [self._copy(originals) for _ in range((len(labels) - 1) // request.ways)]
+            copies = [augmented_copy(self.augment, originals) for _ in range((len(labels) - 1) // request.ways)]
         return Task(torch.cat([originals, *copies])[: len(labels)], labels)
-
-    def _copy(self, originals: Tensor) -> Tensor:
-        copy = self.augment(originals.clone())
-        if not isinstance(copy, Tensor) or copy.shape != originals.shape:
-            found = tuple(copy.shape) if isinstance(copy, Tensor) else type(copy).__name__
-            raise ValueError(
-                f"augment must return a tensor of its input's shape, {tuple(originals.shape)}, not {found}."
-            )
-        return copy

@@ -1,0 +1,131 @@
+"""Random changes that keep an image's class, drawn anew for each image and applied to the whole batch at once."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uniform_prior._checks import is_number, require
+
+Augment = Callable[[Tensor], Tensor]
+_ELASTIC_KNOTS = 5
+
+
+def check_augment(augment: object) -> None:
+    if not callable(augment) or isinstance(augment, type):
+        raise TypeError(f"augment must be a function of a batch of images, but is {augment!r}.")
+
+
+def augmented_copy(augment: Augment, originals: Tensor) -> Tensor:
+    copy = augment(originals.clone())
+    if not isinstance(copy, Tensor) or copy.shape != originals.shape:
+        found = tuple(copy.shape) if isinstance(copy, Tensor) else type(copy).__name__
+        raise ValueError(f"augment must return a tensor of its input's shape, {tuple(originals.shape)}, not {found}.")
+    return copy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """A function of float (images, C, H, W) in any range. It draws from torch's global CPU generator.
+
+    Each option is the limit of a uniform draw, and 0 turns it off.
+
+    Args:
+        rotation: In degrees.
+        zoom: The natural logarithm of the factor, drawn for each axis.
+        shear: The slope.
+        shift: As a share of the side.
+        elastic: A smooth warp, as a share of the side.
+        crop: The share of the side that is cut away before the rest is enlarged.
+        flip: The chance of a mirror image.
+        thickness: How far strokes thicken or thin, from 0 to one pixel on each side.
+        colour: Of brightness, contrast, saturation and hue; 1 is very strong.
+        grey: The chance that colour is removed.
+    """
+
+    rotation: float = 0.0
+    zoom: float = 0.0
+    shear: float = 0.0
+    shift: float = 0.0
+    elastic: float = 0.0
+    crop: float = 0.0
+    flip: float = 0.0
+    thickness: float = 0.0
+    colour: float = 0.0
+    grey: float = 0.0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, largest = getattr(self, field.name), 180 if field.name == "rotation" else 1
+            require(is_number(value) and 0 <= value <= largest, field.name, value, f"a number from 0 to {largest}")
+
+    @classmethod
+    def for_strokes(cls) -> "Augmentation":
+        """For characters and drawings, which a mirror or a crop would turn into others."""
+        return cls(rotation=20, zoom=0.25, shear=0.25, shift=0.08, elastic=0.1, thickness=0.3)
+
+    @classmethod
+    def for_photos(cls) -> "Augmentation":
+        return cls(zoom=0.1, crop=0.5, flip=0.5, colour=0.4, grey=0.2)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if not isinstance(images, Tensor) or images.dim() != 4 or not images.is_floating_point():
+            found = f"{images.dtype} {tuple(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
+            raise ValueError(
+                f"Augmentation needs a float tensor (images, channels, height, width), but got {found}. "
+                "Give grey images a channel axis, and pass an augment= of your own for other data."
+            )
+        changed = images.to(torch.promote_types(images.dtype, torch.float32))
+        with torch.autocast(images.device.type, enabled=False):
+            changed = self._recolour(self._warp(self._thicken(changed)))
+        return changed.to(images.dtype)
+
+    def _thicken(self, images: Tensor) -> Tensor:
+        if not self.thickness:
+            return images
+        amount = _spread(self.thickness, images, 1, 1, 1)
+        sign = torch.ones_like(amount).copysign(amount)
+        return images.lerp(sign * F.max_pool2d(sign * images, 3, stride=1, padding=1), amount.abs())
+
+    def _warp(self, images: Tensor) -> Tensor:
+        """The grid runs from -1 to 1, so a share of the side counts twice."""
+        height, width = images.shape[2:]
+        angle, slope = _spread(math.radians(self.rotation), images), _spread(self.shear, images)
+        cos, sin = angle.cos(), angle.sin()
+        turn = [cos, (slope * cos - sin) * height / width, sin * width / height, slope * sin + cos]
+        kept = 1 - _spread(self.crop, images, 1).abs()
+        scales = kept * _spread(self.zoom, images, 2).exp()
+        scales[:, 0] *= 1 - 2 * _chance(self.flip, images)
+        offsets = _spread(2 * self.shift, images, 2) + (1 - kept) * _spread(1, images, 2)
+        matrices = torch.cat([torch.stack(turn, 1).view(-1, 2, 2) * scales[:, None], offsets[:, :, None]], 2)
+        grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+        if self.elastic:
+            knots = _spread(2 * self.elastic, images, 2, _ELASTIC_KNOTS, _ELASTIC_KNOTS)
+            grid = grid + F.interpolate(knots, (height, width), mode="bilinear", align_corners=True).permute(0, 2, 3, 1)
+        return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+    def _recolour(self, images: Tensor) -> Tensor:
+        """Changes are relative to each image's own mean and spread, so normalised images need no special case."""
+        if not (self.colour or self.grey):
+            return images
+        grey = images.mean(1, keepdim=True)
+        tint = images - grey
+        if images.shape[1] == 3:
+            hue = _spread(self.colour * math.pi / 2, images, 1, 1, 1)
+            tint = hue.cos() * tint + hue.sin() * (tint.roll(1, 1) - tint.roll(-1, 1)) / math.sqrt(3)
+        saturation, contrast, brightness = _spread(self.colour, images, 3, 1, 1).split(1, dim=1)
+        tint = tint * (1 + saturation) * (1 - _chance(self.grey, images).view(-1, 1, 1, 1))
+        spread, mean = torch.std_mean(grey, (2, 3), correction=0, keepdim=True)
+        return mean + 2 * brightness * spread + (1 + contrast) * (grey - mean + tint)
+
+
+def _spread(limit: float, images: Tensor, *shape: int) -> Tensor:
+    """Uniform between -limit and limit, for each image."""
+    return (limit * (2 * torch.rand(len(images), *shape, device="cpu") - 1)).to(images)
+
+
+def _chance(probability: float, images: Tensor) -> Tensor:
+    return (torch.rand(len(images), device="cpu") < probability).to(images)

@@ -1,0 +1,122 @@
+"""Tasks that are novel, since the model confuses their images, and robust, since augmentation keeps the labels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from uniform_prior._checks import is_count, is_integer, is_number, require
+from uniform_prior.tasks.archive import Archive
+from uniform_prior.tasks.augmentation import Augment, Augmentation, augmented_copy, check_augment
+from uniform_prior.tasks.memory import FeatureMemory
+from uniform_prior.tasks.randomness import borrowed_global_state, draw_seed
+from uniform_prior.tasks.strategies.base import Request, Strategy, Task
+
+_FEWEST_EMBEDDED = 32  # batch norm needs a batch
+_SPARED = 2  # an image's very nearest neighbours are too often of its own class to be told apart from it
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentedViews(Strategy):
+    """A class is several augmented views of one image, and a task's images are ones that the model finds alike.
+
+    Args:
+        augment: From a batch of images to a randomly changed batch of the same shape. The default is
+            `Augmentation.for_strokes()` for one channel and `Augmentation.for_photos()` otherwise.
+        confusers: How many of each random image's near neighbours join the task, as classes of their own.
+        pseudo_labels: The chance that a view shows the image's mutual nearest neighbour, where it has one.
+        memory: How many recent images' features are kept to find neighbours in.
+        momentum: The share of an image's remembered features that stays when it is met again.
+    """
+
+    augment: Augment | None = None
+    confusers: int = 3
+    pseudo_labels: float = 0.0
+    memory: int = 8192
+    momentum: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.augment is not None:
+            check_augment(self.augment)
+        valid = is_integer(self.confusers) and self.confusers >= 0
+        require(valid, "confusers", self.confusers, "an integer of at least 0")
+        valid = is_number(self.pseudo_labels) and 0 <= self.pseudo_labels <= 1
+        require(valid, "pseudo_labels", self.pseudo_labels, "a chance from 0 to 1")
+        require(is_count(self.memory), "memory", self.memory, "a positive number of images")
+        require(is_number(self.momentum) and 0 <= self.momentum < 1, "momentum", self.momentum, "a number in [0, 1)")
+
+    @property
+    def reads_model(self) -> bool:  # type: ignore[override]
+        return bool(self.confusers or self.pseudo_labels)
+
+    def images_needed(self, request: Request) -> int:
+        return request.ways
+
+    def images_remembered(self, request: Request) -> int:
+        return min(len(request.source), max(self.memory, _embedded(request))) if self.reads_model else 0
+
+    def propose(self, request: Request, generators: Sequence[torch.Generator]) -> list[Task]:
+        archive, tasks = None, []
+        for generator in generators:
+            if request.model is None:
+                chosen = partners = request.source.choose(request.ways, generator)
+            else:
+                fresh = request.source.choose(_embedded(request), generator)
+                images = request.source.read(fresh, generator)
+                archive = archive or Archive(request.model, images[:2], ways=request.ways, encoder=request.encoder)
+                request.memory.remember(fresh, _centred_features(archive, images), momentum=self.momentum)
+                chosen = self._confused(request.memory, fresh, request.ways)
+                partners = _partners(request.memory, chosen) if self.pseudo_labels else chosen
+            tasks.append(self._task(request, chosen, partners, generator))
+        return tasks
+
+    def _confused(self, memory: FeatureMemory, fresh: list[int], ways: int) -> list[int]:
+        """Random images, each followed by its neighbours. Where neighbourhoods overlap, random images fill up."""
+        anchors = fresh[: math.ceil(ways / (1 + self.confusers))]
+        if not self.confusers:
+            return anchors
+        neighbours = memory.nearest(anchors, _SPARED + self.confusers)
+        groups = ([anchor, *near[_SPARED:]] for anchor, near in zip(anchors, neighbours, strict=True))
+        return list(dict.fromkeys(chain(*groups, fresh)))[:ways]
+
+    def _task(self, request: Request, chosen: list[int], partners: list[int], generator: torch.Generator) -> Task:
+        labels = request.even_labels()
+        originals = request.source.read(chosen, generator)
+        others = originals if partners == chosen else request.source.read(partners, generator)
+        augment = self.augment if self.augment is not None else _default_for(originals)
+        with borrowed_global_state(draw_seed(generator)):
+            views = [augmented_copy(augment, originals)]
+            for _ in range((len(labels) - 1) // request.ways):
+                borrowed = torch.rand(request.ways, *[1] * (originals.dim() - 1), device="cpu") < self.pseudo_labels
+                views.append(augmented_copy(augment, others.where(borrowed.to(others.device), originals)))
+        return Task(torch.cat(views)[: len(labels)], labels)
+
+
+def _embedded(request: Request) -> int:
+    return min(len(request.source), max(request.ways, _FEWEST_EMBEDDED))
+
+
+def _default_for(images: Tensor) -> Augmentation:
+    return Augmentation.for_strokes() if images.shape[1] == 1 else Augmentation.for_photos()
+
+
+@torch.no_grad()
+def _centred_features(archive: Archive, images: Tensor) -> Tensor:
+    """What all images share says nothing about likeness, and it drifts as the model learns."""
+    features = archive.features(archive.body[None], images.to(archive.device, archive.dtype)[None])[0]
+    if not features.isfinite().all():
+        raise ValueError("The model returns NaN or infinity: its training has diverged. Resume with a lower rate.")
+    return features - features.mean(0)
+
+
+def _partners(memory: FeatureMemory, chosen: list[int]) -> list[int]:
+    """Each image's mutual nearest neighbour, or the image itself. Mutual, so that no image serves two classes."""
+    nearest = [row[0] for row in memory.nearest(chosen, 1)]
+    back = [row[0] for row in memory.nearest(nearest, 1)]
+    return [
+        near if returned == image and near not in chosen else image
+        for image, near, returned in zip(chosen, nearest, back, strict=True)
+    ]
