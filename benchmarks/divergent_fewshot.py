@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import data
 from common.divergent.classes import load_splits
 from common.divergent.evaluation import accuracy
 from common.divergent.figures import draw_figures, save_examples
@@ -19,6 +18,7 @@ from common.divergent.methods import meta_batches
 from common.divergent.models import placed, reptile_network
 from common.divergent.settings import META_BATCH, WAYS, Settings
 from common.harness import Benchmark, Cell, Claim, Options, Run, main
+from common.optional_data import present
 from uniform_prior.tasks import Reptile
 
 OMNIGLOT, MINI_IMAGENET = "Omniglot", "mini-ImageNet"
@@ -80,7 +80,9 @@ def cells(options: Options) -> Iterator[Cell]:
     mode = "non-transductive" if options.non_transductive else "transductive"
     for name, protocol in PROTOCOLS.items():
         settings = replace(protocol, **SHRUNK[options.scale][name] | chosen)
-        images = data.load(settings.dataset, options.data, size=None if name == OMNIGLOT else settings.side)
+        size = None if name == OMNIGLOT else settings.side
+        if (images := present([settings.dataset], options, size=size).get(settings.dataset)) is None:
+            continue
         variants = dict(METHODS)
         if name == OMNIGLOT and options.scale == "paper":
             variants["search, whole batch"] = SEARCH | {"kept_shots": None}

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import product
 from typing import Any
 
-from common import data
 from common.harness import Benchmark, Cell, Claim, Options, main
 from common.meta.fewshot import Settings, run
 from common.meta.optimization import Schedule
+from common.optional_data import present
 
 # Each set's source in the data layer, and the side of its images.
 DATASETS = {
@@ -80,45 +81,53 @@ def claims() -> Iterator[Claim]:
                 yield Claim("Table 2.1", cell_name(*key), "UR", baseline)
 
 
-def cell(options: Options, dataset: str, shots: int, learner: str, variants: dict[str, Any], **shrunk: Any) -> Cell:
-    source, side = DATASETS[dataset]
-    settings = replace(Settings(dataset=dataset, shots=shots, learner=learner, side=side), **shrunk)
-    departures = ["transductive batch norm, as in torchmeta's example"] if learner == "MAML" else []
+def departures(settings: Settings, shrunk: bool) -> str:
+    notes = ["transductive batch norm, as in torchmeta's example"] if settings.learner == "MAML" else []
     if shrunk:
-        departures.append(
+        notes.append(
             f"{settings.width} channels at {settings.side} px; {settings.schedule.steps:,} steps of {settings.tasks} × "
             f"{settings.training_ways} classes × {settings.shots + settings.queries} images, "
             f"at a rate falling from {settings.schedule.lr:g}"
         )
     if settings.strided:
-        departures.append("strided convolutions instead of pooling")
-    if shrunk and dataset == "Omniglot":
-        departures.append("only training classes are rotated")
-    if dataset == "Double MNIST":
-        departures.append(f"built from MNIST, {settings.numbers_a_class:,} images a class")
-    return Cell(
-        name=cell_name(dataset, shots, learner),
-        data=[data.load(source, options.data, size=None if source == "mnist" else settings.side)],
-        settings=settings,
-        variants=variants,
-        departures="; ".join(departures),
-    )
+        notes.append("strided convolutions instead of pooling")
+    if shrunk and settings.dataset == "Omniglot":
+        notes.append("only training classes are rotated")
+    if settings.dataset == "Double MNIST":
+        notes.append(f"built from MNIST, {settings.numbers_a_class:,} images a class")
+    return "; ".join(notes)
 
 
-def cells(options: Options) -> Iterator[Cell]:
-    if options.scale == "paper":
-        for dataset, shots, learner in PAPER_CELLS:
-            yield cell(options, dataset, shots, learner, PAIR | CONTROL if learner == "MAML" else ALL)
-    elif options.scale == "cpu":
+def planned(scale: str) -> Iterator[tuple[tuple[str, int, str], dict[str, Any], dict[str, Any]]]:
+    """Each cell's data set, shots and learner; its variants; and the settings that shrink it."""
+    if scale == "paper":
+        for key in PAPER_CELLS:
+            yield key, PAIR | CONTROL if "MAML" in key else ALL, {}
+    elif scale == "cpu":
         for (dataset, learner), (variants, shrunk) in CPU_CELLS.items():
-            yield cell(options, dataset, 1, learner, variants, rotated_splits=("train",), **shrunk)
+            yield (dataset, 1, learner), variants, shrunk | {"rotated_splits": ("train",)}
     else:
         tiny: dict[str, Any] = {"width": 8, "side": 16, "tasks": 2, "queries": 3, "rotated_splits": ("train",)}
         tiny |= {"schedule": Schedule(steps=4, lr=1e-2), "validation_tasks": 2, "test_tasks": 10, "numbers_a_class": 20}
-        yield cell(options, "Omniglot", 1, "prototypical", ALL, **tiny)
-        yield cell(options, "Double MNIST", 5, "prototypical", PAIR, **tiny)
-        yield cell(options, "CIFAR-FS", 1, "MAML", PAIR, strided=True, **tiny)
-        yield cell(options, "mini-ImageNet", 5, "matching", PAIR, **tiny)
+        yield ("Omniglot", 1, "prototypical"), ALL, tiny
+        yield ("Double MNIST", 5, "prototypical"), PAIR, tiny
+        yield ("CIFAR-FS", 1, "MAML"), PAIR, tiny | {"strided": True}
+        yield ("mini-ImageNet", 5, "matching"), PAIR, tiny
+
+
+def cells(options: Options) -> Iterator[Cell]:
+    load = cache(lambda source, side: present([source], options, size=None if source == "mnist" else side))
+    for (dataset, shots, learner), variants, shrunk in planned(options.scale):
+        source, side = DATASETS[dataset]
+        settings = replace(Settings(dataset=dataset, shots=shots, learner=learner, side=side), **shrunk)
+        if found := load(source, settings.side):
+            yield Cell(
+                name=cell_name(dataset, shots, learner),
+                data=[found[source]],
+                settings=settings,
+                variants=variants,
+                departures=departures(settings, bool(shrunk)),
+            )
 
 
 BENCHMARK = Benchmark(

@@ -10,6 +10,7 @@ from common.meta.domains import IMAGES_A_CLASS, META_DATASET_SEEN, META_DATASET_
 from common.meta.optimization import Schedule
 from common.meta.ranks import report_domains
 from common.meta.universal import Settings, run
+from common.optional_data import present
 
 SEEN, UNSEEN = ["mini_imagenet", "omniglot", "cub", "cifar_fs"], ["cars196", "mnist", "cifar10"]
 
@@ -45,17 +46,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--unseen", nargs="+", metavar="SET", help="domains that are only tested")
 
 
-def sources(options: Options) -> tuple[list[str], list[str]]:
+def sources(options: Options, side: int) -> tuple[list[str], list[str]]:
     """Those asked for; or else Meta-Dataset, at paper scale and where --data holds it; or else the small sets."""
+
+    def at_hand(names: list[str]) -> list[str]:
+        return list(present(names, options, size=side, channels=3))
+
     if options.seen or options.unseen:
-        return options.seen or SEEN, options.unseen or []
-    return (find_meta_dataset(options.data) if options.scale == "paper" else None) or (SEEN, UNSEEN)
+        return options.seen or at_hand(SEEN), options.unseen or []
+    return (find_meta_dataset(options.data) if options.scale == "paper" else None) or (at_hand(SEEN), at_hand(UNSEEN))
 
 
 def cells(options: Options) -> Iterator[Cell]:
     backbone = SCALES[options.scale].get("backbone", Backbone())
-    domains = load_domains(*sources(options), options.data, backbone.side)
+    domains = load_domains(*sources(options, backbone.side), options.data, backbone.side)
     seen, unseen = (tuple(domain.name for domain in domains if domain.seen == kind) for kind in (True, False))
+    if not seen:
+        return
     settings = Settings(seen=seen, unseen=unseen, **SCALES[options.scale])
     is_meta_dataset = (set(seen), set(unseen)) == (set(META_DATASET_SEEN), set(META_DATASET_UNSEEN))
     network = f"Conv-4 with {backbone.conv4_width} channels" if backbone.conv4_width else "ResNet-18"

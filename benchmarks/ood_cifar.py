@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import affine_grid, cross_entropy, grid_sample
+from torch.nn.functional import cross_entropy
 
 from common import data
+from common.distortions import distorted
 from common.harness import Batches, Benchmark, Cell, Claim, Options, Run, main
 from uniform_prior import UniformityRegularizer
 
@@ -36,9 +37,6 @@ class Settings:
     scored_images: int | None = None  # None takes all
     uniformity: float = 0.0
     feature_l2: float = 0.0
-    shift: float = 4.0  # these three are the limits of section 4.5: pixels, degrees, and a share of the size
-    rotation: float = 30.0
-    scaling: float = 0.25
 
 
 TIMM_NAMES = {"ResNet-18": "resnet18", "WideResNet-50": "wide_resnet50_2", "ResNeXt-50": "resnext50_32x4d"}
@@ -69,21 +67,6 @@ def network(settings: Settings, classes: int) -> nn.Module:
     if settings.architecture == "ResNeXt-50":
         shape |= {"cardinality": width // 2, "base_width": 4 * FULL_WIDTH // width}
     return timm.create_model(TIMM_NAMES[settings.architecture], num_classes=classes, **shape)
-
-
-def draw_distortions(count: int, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
-    """Shifts (right, down), angles and zooms, from a seed of their own."""
-    draws = 2 * torch.rand(count, 4, generator=torch.Generator().manual_seed(0)) - 1
-    return settings.shift * draws[:, :2], settings.rotation * draws[:, 2], 1 + settings.scaling * draws[:, 3]
-
-
-def distort(images: Tensor, shifts: Tensor, degrees: Tensor, zooms: Tensor) -> Tensor:
-    """Turn each square uint8 image clockwise and zoom it about its centre, then shift it. The gaps are black."""
-    cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
-    inverse = torch.stack([cos, sin, -sin, cos], 1).view(-1, 2, 2) / zooms.view(-1, 1, 1)
-    offsets = -inverse @ (2 * shifts / images.shape[-1]).unsqueeze(2)
-    grid = affine_grid(torch.cat([inverse, offsets], 2), list(images.shape), align_corners=False)
-    return grid_sample(images.float(), grid, align_corners=False).round().to(torch.uint8)
 
 
 def inputs(pixels: Tensor) -> Tensor:
@@ -146,8 +129,10 @@ def run(run: Run[Settings]) -> dict[str, float]:
     if run.settings.width >= 16:  # faster, but with fewer channels torch's CPU kernel for the shortcuts can crash
         model.to(memory_format=torch.channels_last)
     train(model, training, validation, run)
-    distorted = replace(test, images=distort(test.images, *draw_distortions(len(test), run.settings)))
-    return {"accuracy": accuracy(model, distorted, run.device), "clean_accuracy": accuracy(model, test, run.device)}
+    return {
+        "accuracy": accuracy(model, distorted(test), run.device),
+        "clean_accuracy": accuracy(model, test, run.device),
+    }
 
 
 TABLE_5 = {"ResNet-18": (35.6, 41.3), "WideResNet-50": (39.6, 43.9), "ResNeXt-50": (40.1, 43.8)}

@@ -20,6 +20,7 @@ from torch.nn.functional import cross_entropy
 from common import data
 from common.digits import LENET, RESNET, SIDE, Digits, accuracy, network
 from common.harness import Batches, Benchmark, Cell, Claim, Options, Run, main
+from common.optional_data import present
 from uniform_prior import UniformityRegularizer
 from uniform_prior.adapters.adda import Adda
 
@@ -84,11 +85,7 @@ def cells(options: Options) -> Iterator[Cell]:
 def load_sets(options: Options) -> dict[str, data.Data]:
     sets = {name: data.load(name.lower(), options.data, size=SIDE, channels=1) for name in SUBSETS}
     if options.scale != "smoke":
-        try:
-            sets["SVHN"] = data.load("svhn", options.data, size=SIDE, channels=1)
-        except data.DataMissing as error:
-            if options.rank == 0:
-                print(f"Leaving out SVHN→MNIST. {error}")
+        sets |= {name.upper(): found for name, found in present(["svhn"], options, size=SIDE, channels=1).items()}
     return sets
 
 
@@ -203,7 +200,8 @@ BENCHMARK = Benchmark(
         ("ResNet-18 MNIST→MNIST", "target only"): 99.8,
     },
     claims=[
-        *(Claim("Table 4", cell, "uniformity", "none") for cell in TABLE_4_CELLS),
+        # Without target labels no curve shows whether ADDA has finished, so a shortened run refutes nothing.
+        *(Claim("Table 4", cell, "uniformity", "none", needs_paper_scale="ADDA" in cell) for cell in TABLE_4_CELLS),
         *(Claim("Table 1", cell, "N(0, 10)", "N(0, 0.1)") for cell in TABLE_1),  # a wider prior transfers better
         *(Claim("Table 1", cell, "uniformity", "N(0, 10)") for cell in TABLE_1),  # and the uniform one best
     ],

@@ -2,10 +2,12 @@ from statistics import fmean
 
 import pytest
 
+import divergent_fewshot
 import meta_fewshot
 import meta_urt
 import small_data
 from benchmark_runs import dry_run, smoke
+from common.harness import main
 from common.meta.domains import META_DATASET_SEEN, META_DATASET_UNSEEN
 
 
@@ -55,6 +57,29 @@ def test_urt_trains_each_backbone_once_and_scores_every_domain(folder, tmp_path,
     assert curve(plain, "loss") != curve(regularized, "loss")
     assert "Average rank" in capsys.readouterr().out
     assert results.figure("domains").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("script", "kept"),
+    [(meta_fewshot, "Omniglot"), (divergent_fewshot, "Omniglot"), (meta_urt, "1 seen and 0 unseen")],
+    ids=["fewshot", "divergent", "urt"],
+)
+def test_a_missing_set_leaves_out_only_its_own_cells(script, kept, tmp_path, capsys):
+    def listed(*sets):
+        main(script.BENCHMARK, ["--list", "--scale", "smoke", "--data", str(small_data.write(tmp_path, *sets))])
+
+    with pytest.raises(SystemExit, match="No cell has its data"):
+        listed("usps")
+    capsys.readouterr()
+    listed("omniglot")
+    printed = capsys.readouterr().out
+    assert printed.count("Leaving out what needs mini_imagenet") == 1
+    assert f"\n{kept}" in printed
+
+
+def test_a_mistyped_domain_gets_the_known_names(folder):
+    with pytest.raises(SystemExit, match=r"CUB is neither a path .* cub"):
+        main(meta_urt.BENCHMARK, ["--list", "--data", str(folder), "--seen", "CUB"])
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import ood_cifar
 import small_data
 from benchmark_runs import dry_run, smoke
 from common import data
+from common.distortions import distort, draw_distortions
 from ood_cifar import Settings
 
 
@@ -21,14 +22,14 @@ def folder(tmp_path_factory):
 
 def test_distortions_are_torchvisions():
     images = torch.randint(256, (20, 3, 32, 32), dtype=torch.uint8)
-    draws = ood_cifar.draw_distortions(len(images), Settings())
-    for ours, image, shift, angle, zoom in zip(ood_cifar.distort(images, *draws), images, *draws, strict=True):
+    draws = draw_distortions(len(images))
+    for ours, image, shift, angle, zoom in zip(distort(images, *draws), images, *draws, strict=True):
         theirs = affine(image, float(angle), shift.tolist(), float(zoom), [0.0, 0.0], InterpolationMode.BILINEAR)
         assert (ours.int() - theirs).abs().max() <= 1
 
 
 def test_distortions_fill_the_papers_ranges():
-    draws = ood_cifar.draw_distortions(5000, Settings())
+    draws = draw_distortions(5000)
     for values, (low, high) in zip(draws, [(-4, 4), (-30, 30), (0.75, 1.25)], strict=True):
         assert (float(values.min()), float(values.max())) == pytest.approx((low, high), abs=(high - low) / 200)
 

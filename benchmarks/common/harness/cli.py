@@ -87,7 +87,7 @@ def _report(results: Results, options: Options) -> Results:
         from common.harness.plots import plot  # matplotlib is slow to import, and workers never need it
 
         print(f"\n{describe(results)}\n", flush=True)
-        print(f"Plot: {plot(results)}")
+        print(f"Plot: {(results.benchmark.plot or plot)(results)}")
         if results.benchmark.figures is not None:
             results.benchmark.figures(results)
     return results

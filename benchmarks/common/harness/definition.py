@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -76,6 +77,8 @@ class Benchmark:
         claims: What the paper claims, including what no scale here runs.
         add_arguments: Adds the script's own flags. Whatever they change must show in the cells' settings.
         figures: Draws the script's own figures once the runs have finished.
+        tables: Gives the Markdown tables, where one line for each variant of each cell would be too many.
+        plot: Likewise draws the main plot, and returns its path.
         revision: Raise it when a change to the code changes results, so that old ones are not reused.
     """
 
@@ -89,6 +92,8 @@ class Benchmark:
     claims: Sequence[Claim] = ()
     add_arguments: Callable[[argparse.ArgumentParser], object] | None = None
     figures: Callable[[Results], object] | None = None
+    tables: Callable[[Results], list[str]] | None = None
+    plot: Callable[[Results], Path] | None = None
     revision: int = 1
 
     @property

@@ -24,6 +24,8 @@ def describe(results: Results) -> str:
 
 
 def metric_tables(results: Results) -> list[str]:
+    if results.benchmark.tables is not None:
+        return results.benchmark.tables(results)
     tables = []
     for metric, label in results.benchmark.metrics.items():
         lines, previous = [], None
@@ -36,7 +38,7 @@ def metric_tables(results: Results) -> list[str]:
                     _mean(row.estimate(metric)),
                     _number(results.benchmark.paper_figure(row.stands_for, row.variant, metric), "g"),
                     (row.baseline or "") if difference else "",
-                    _difference(difference),
+                    describe_difference(difference),
                     _number(results.paper_difference(row, metric), "+.2f"),
                     f"{row.converged_runs}/{len(row.records)}",
                 ]
@@ -78,7 +80,7 @@ def claims_table(benchmark: Benchmark, found: Iterable[Finding]) -> str:
                 finding.cell,
                 f"{claim.variant} against {claim.baseline}{metric}",
                 _number(finding.paper_gain, "+.2f") + share,
-                _difference(finding.difference),
+                describe_difference(finding.difference),
                 finding.scale,
                 finding.verdict + (f": {finding.reason}" if finding.reason else ""),
             ]
@@ -116,7 +118,7 @@ def _mean(estimate: Estimate) -> str:
     return f"{estimate.mean:.{places}f}" + (f" ± {estimate.deviation:.{places}f}" if estimate.count > 1 else "")
 
 
-def _difference(estimate: Estimate | None) -> str:
+def describe_difference(estimate: Estimate | None) -> str:
     if estimate is None:
         return ""
     if not math.isfinite(estimate.mean):

@@ -77,6 +77,8 @@ def _unseen_collection(path: str, side: int) -> Data:
 def _load(source: str, seen: bool, root: Path | None, side: int) -> Domain:
     if source in data.NAMES:
         domain = Domain(source, seen, data.load(source, root, size=side, channels=3))
+    elif not Path(source).expanduser().exists():
+        raise data.DataMissing(f"{source} is neither a path that exists nor one of {', '.join(data.NAMES)}.")
     else:
         collection = data.load_collection(source, size=side) if seen else _unseen_collection(source, side)
         domain = Domain(Path(source).absolute().name, seen, collection)

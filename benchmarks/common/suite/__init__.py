@@ -1,0 +1,1 @@
+"""One suite of small transfer tasks, on which every regularizer gets one weight."""

@@ -1,0 +1,114 @@
+"""Every regularizer of the suite, as an unweighted term, with the four weights that tuning tries for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Uniform
+
+from uniform_prior import Adversarial, Quantile, SlicedWasserstein, UniformityRegularizer
+
+
+class Step(NamedTuple):
+    features: Tensor
+    task_loss: Tensor
+    progress: float  # from 0 to 1
+
+
+class Term(nn.Module):
+    """A function of the features alone."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, step: Step) -> Tensor:
+        return self.function(step.features)
+
+
+class WarmedUp(Term):
+    def forward(self, step: Step) -> Tensor:
+        return min(1, 2 * step.progress) * self.function(step.features)
+
+
+class ScaleFree(Term):
+    """Matches only the shape: the features first get the prior's mean and spread."""
+
+    def forward(self, step: Step) -> Tensor:
+        variance, mean = torch.var_mean(step.features)
+        return self.function((step.features - mean) * (3 * variance + 1e-8).rsqrt())
+
+
+class ByGradientRatio(Term):
+    """Scaled so that its gradient on the features is as long as the task's."""
+
+    def forward(self, step: Step) -> Tensor:
+        loss = self.function(step.features)
+        task, own = (torch.autograd.grad(of, step.features, retain_graph=True)[0] for of in (step.task_loss, loss))
+        return task.norm() / (own.norm() + 1e-12) * loss
+
+
+class Projected(Term):
+    """The prior is asked of a learned linear map of the features, which may be negative."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor], width: int) -> None:
+        super().__init__(function)
+        with torch.random.fork_rng(devices=[]):  # or this variant's dropout would differ from its baseline's
+            self.projection = nn.Linear(width, 128)
+
+    def forward(self, step: Step) -> Tensor:
+        return self.function(self.projection(step.features))
+
+
+@dataclass(frozen=True)
+class Method:
+    """`build` gets the features' width and the seed."""
+
+    build: Callable[[int, int], nn.Module]
+    weights: tuple[float, float, float, float]
+
+
+def _prior_term(seed: int, divergence: Any, **options: Any) -> UniformityRegularizer:
+    return UniformityRegularizer(weight=1.0, divergence=divergence, seed=seed, **options)
+
+
+def _lightly(module: str) -> Any:
+    return import_module(f"lightly.loss.{module}")  # slow to import
+
+
+def _hypersphere(features: Tensor) -> Tensor:
+    """With the features as both views, only the uniformity term is left."""
+    return _lightly("hypersphere_loss").HypersphereLoss(t=2.0)(features, features)
+
+
+def _vicreg(features: Tensor) -> Tensor:
+    """Its variance and covariance terms, in VICReg's ratio of 25 to 1."""
+    terms = _lightly("vicreg_loss")
+    return terms.variance_loss(features) + terms.covariance_loss(features) / 25
+
+
+_URM = Adversarial(tanh=True, activation="leaky_relu", lr=1e-3)
+_SMALL, _MEDIUM, _LARGE = (0.001, 0.005, 0.02, 0.1), (0.005, 0.02, 0.1, 0.5), (0.02, 0.1, 0.5, 2.0)
+
+BASELINES = {
+    "the paper's": Method(lambda _, seed: Term(_prior_term(seed, Adversarial())), _MEDIUM),
+    "feature L2": Method(lambda *_: Term(lambda features: features.square().mean()), _LARGE),
+    "URM": Method(lambda _, seed: Term(_prior_term(seed, _URM)), _SMALL),
+    "hypersphere": Method(lambda *_: Term(_hypersphere), _MEDIUM),
+    "KoLeo": Method(lambda *_: Term(_lightly("koleo_loss").KoLeoLoss()), _SMALL),
+    "VICReg": Method(lambda *_: Term(_vicreg), _LARGE),
+    "SIGReg": Method(lambda *_: Term(_lightly("lejepa_loss").SIGReg(num_vectors=256)), (0.0002, 0.001, 0.005, 0.02)),
+}
+CANDIDATES = {
+    "quantile": Method(lambda _, seed: Term(_prior_term(seed, Quantile())), _LARGE),
+    "sliced Wasserstein": Method(lambda _, seed: Term(_prior_term(seed, SlicedWasserstein())), _LARGE),
+    "quantile, gradient ratio": Method(lambda _, seed: ByGradientRatio(_prior_term(seed, Quantile())), _LARGE),
+    "quantile, warm-up": Method(lambda _, seed: WarmedUp(_prior_term(seed, Quantile())), _LARGE),
+    "quantile, scale-free": Method(lambda _, seed: ScaleFree(_prior_term(seed, Quantile())), _LARGE),
+    "quantile, U(0, 1)": Method(lambda _, seed: Term(_prior_term(seed, Quantile(), prior=Uniform(0.0, 1.0))), _LARGE),
+    "quantile, projected": Method(lambda width, seed: Projected(_prior_term(seed, Quantile()), width), _LARGE),
+}
+METHODS = BASELINES | CANDIDATES

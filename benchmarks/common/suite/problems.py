@@ -1,0 +1,140 @@
+"""Small versions of the paper's four domains. Each regularizes post-ReLU features, as the paper does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from common.data import ImageSet
+from common.distortions import distorted
+from common.harness import Batches, Run
+from common.meta.episodes import Episodes, Shape
+from common.meta.networks import as_input, embed
+from common.nearest_mean import nearest_mean_accuracy
+from common.suite.settings import Settings
+from uniform_prior.tasks import Augmentation
+
+BATCH = 64
+SOURCE_DIGITS, VALIDATION_IMAGES, TEST_IMAGES = 1800, 1000, 2000
+# Under a shift of domain nothing of the target may choose a setting. These stand in for it, and do not imitate it.
+OTHER_HAND = Augmentation(rotation=15, zoom=0.25, shear=0.2, elastic=0.06, thickness=0.6)
+OTHER_CAMERA = Augmentation(elastic=0.08, thickness=0.6, colour=0.5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """`encoder` gives the features, and `head` what `loss` needs. Scores are in percent."""
+
+    encoder: nn.Module
+    head: nn.Module
+    batch: Callable[[int], tuple[Tensor, Tensor]]
+    loss: Callable[[Tensor, Tensor], Tensor]
+    validation: Callable[[], float]
+    test: Callable[[], float]
+
+
+def digits(run: Run[Settings]) -> Problem:
+    """LeNet at half its width, from one digit set to another."""
+    source, target = run.data
+    shuffled = _sample(source["train"], SOURCE_DIGITS + VALIDATION_IMAGES, seed=run.seed)
+    encoder = nn.Sequential(
+        *(nn.Conv2d(1, 10, 5), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(10, 25, 5), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(400, 256), nn.ReLU()),
+    )
+    return _shifted_domain(run, encoder, 256, shuffled, OTHER_HAND, lambda: _sample(target["test"], TEST_IMAGES))
+
+
+def distorted_cifar(run: Run[Settings]) -> Problem:
+    cifar = run.data[0]
+    return _shifted_domain(
+        run,
+        *_small_network(3),
+        _sample(cifar["train"], 8000),
+        OTHER_CAMERA,
+        lambda: distorted(_sample(cifar["test"], TEST_IMAGES)),
+    )
+
+
+def _shifted_domain(
+    run: Run[Settings],
+    encoder: nn.Module,
+    width: int,
+    source: ImageSet,
+    stand_in: Augmentation,
+    target: Callable[[], ImageSet],
+) -> Problem:
+    held_out = min(VALIDATION_IMAGES, len(source) // 2)
+    training, validation = source.take(slice(held_out, None)), source.take(slice(held_out))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        validation = replace(validation, images=stand_in(validation.images.float()).clamp(0, 255).to(torch.uint8))
+    head = nn.Linear(width, len(source.class_names))
+
+    def accuracy(split: ImageSet) -> float:
+        logits = embed(nn.Sequential(encoder, head), split.images, run.device).cpu()
+        return 100 * (logits.argmax(1) == split.labels).float().mean().item() if logits.isfinite().all() else torch.nan
+
+    return Problem(
+        encoder=encoder,
+        head=head,
+        batch=_shuffled_batches(training, run),
+        loss=cross_entropy,
+        validation=lambda: accuracy(validation),
+        test=lambda: accuracy(target()),
+    )
+
+
+def few_shot(run: Run[Settings], *, episodic: bool, classes: int | None = None) -> Problem:
+    """A prototypical network or a classifier on some training classes, then 5-way 1-shot tasks of unseen ones."""
+    sets = run.data[0]
+    training = sets["train"]
+    if classes is not None:
+        order = torch.randperm(len(training.class_names), generator=torch.Generator().manual_seed(0))
+        training = training.with_classes(order[:classes].tolist())
+    encoder, width = _small_network(training.images.shape[1])
+    shape = Shape(min(16, len(training.class_names)), shots=1, queries=3)
+    episodes = Episodes(training, shape, run.device)
+
+    def episode(step: int) -> tuple[Tensor, Tensor]:
+        generator = torch.Generator(run.device).manual_seed(run.seed * run.settings.steps + step)
+        return as_input(episodes.images[episodes.draw(1, generator)[0]]), shape.labels(1, run.device)[0]
+
+    def prototypical_loss(features: Tensor, labels: Tensor) -> Tensor:
+        gaps = features[shape.ways :, None] - features[: shape.ways]
+        return cross_entropy(-gaps.square().sum(2) / width**0.5, labels[shape.ways :])
+
+    def accuracy(split: str, tasks: int) -> float:
+        features = embed(encoder, sets[split].images, run.device)
+        tasks = 5 if run.settings.smoke else tasks
+        return nearest_mean_accuracy(features, sets[split].labels, shots=1, tasks=tasks, seed=run.seed)
+
+    return Problem(
+        encoder=encoder,
+        head=nn.Identity() if episodic else nn.Linear(width, len(training.class_names)),
+        batch=episode if episodic else _shuffled_batches(training, run),
+        loss=prototypical_loss if episodic else cross_entropy,
+        validation=lambda: accuracy("val", 600),
+        test=lambda: accuracy("test", 2000),
+    )
+
+
+def _small_network(channels: int) -> tuple[nn.Module, int]:
+    """A strided Conv-4 for 28 or 32 pixels, and the width of its features."""
+    layers: list[nn.Module] = []
+    for width in (16, 32, 64, 64):
+        layers += [nn.Conv2d(channels, width, 3, 2, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU()]
+        channels = width
+    return nn.Sequential(*layers, nn.Flatten()), 4 * channels
+
+
+def _sample(split: ImageSet, count: int, *, seed: int = 0) -> ImageSet:
+    return split.take(torch.randperm(len(split), generator=torch.Generator().manual_seed(seed))[:count])
+
+
+def _shuffled_batches(split: ImageSet, run: Run[Settings]) -> Callable[[int], tuple[Tensor, Tensor]]:
+    images, labels = split.images.to(run.device), split.labels.to(run.device)
+    batches = Batches(len(split), BATCH, seed=run.seed, device=run.device)
+    return lambda step: (as_input(images[batches[step]]), labels[batches[step]])

@@ -1,0 +1,74 @@
+"""The suite's metric learning: a residual layer and an embedding over a frozen backbone's pooled features."""
+
+import torch
+from torch import Tensor, nn
+
+from common.dml import scores
+from common.dml.backbones import build_backbone
+from common.dml.inputs import ClassBatches, Crops, draws_of, frozen_views
+from common.dml.objectives import multi_similarity
+from common.dml.settings import Settings as Backbone
+from common.dml.training import training_classes
+from common.harness import Run
+from common.suite.problems import BATCH, Problem
+from common.suite.settings import Settings
+
+EMBEDDING = 128
+
+
+def backbone_name(smoke: bool) -> str:
+    return "test_resnet" if smoke else "resnet18.a1_in1k"
+
+
+class Residual(nn.Module):
+    """It starts as the identity on features that are never negative."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        last = nn.Linear(256, width, bias=False)
+        nn.init.zeros_(last.weight)
+        self.branch = nn.Sequential(nn.Dropout(0.2), nn.Linear(width, 256), nn.ReLU(), last)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features + self.branch(features)).relu()
+
+
+def retrieval(run: Run[Settings]) -> Problem:
+    """Recall@1 under the multi-similarity loss. A fifth of the training classes validates."""
+    data = run.data[0]
+    frozen = {split: values.to(run.device) for split, values in run.cached("features", _frozen_features).items()}
+    labels, classes = data["train"].labels, training_classes(len(data["train"].class_names))
+    width = frozen["train"].shape[1]
+    encoder, head = Residual(width), nn.Linear(width, EMBEDDING)
+    objective, batches = multi_similarity(classes, EMBEDDING), ClassBatches(labels, classes, BATCH)
+
+    def batch(step: int) -> tuple[Tensor, Tensor]:
+        with draws_of(run.seed, step):
+            rows = batches.draw()
+        return frozen["train"][rows], labels[rows]
+
+    @torch.no_grad()
+    def recall(features: Tensor, labels: Tensor) -> float:
+        embeddings = head(encoder.eval()(features)).cpu()
+        encoder.train()
+        return scores.recall_at_1(embeddings, labels)
+
+    return Problem(
+        encoder=encoder,
+        head=head,
+        batch=batch,
+        loss=lambda embeddings, labels: objective(embeddings.cpu(), labels).to(run.device),
+        validation=lambda: recall(frozen["train"][labels >= classes], labels[labels >= classes]),
+        test=lambda: recall(frozen["test"], data["test"].labels),
+    )
+
+
+def _frozen_features(run: Run[Settings]) -> dict[str, Tensor]:
+    data, weights = run.data
+    size = tuple(data["train"].images.shape[2:])
+    settings = Backbone(backbone=backbone_name(run.settings.smoke), embedding=0, size=size)
+    model = build_backbone(settings, weights).to(run.device)
+    crops = {
+        name: Crops(split.images, settings, model.pretrained_cfg, run.device) for name, split in data.splits.items()
+    }
+    return {name: frozen_views(model, crops[name], images=len(data[name]), views=1)[0].float() for name in crops}

@@ -1,0 +1,87 @@
+"""Each method's gains over no regularizer across the tasks, and the weight that tuning chooses for it."""
+
+import math
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from common.harness import Results
+from common.harness.intervals import Estimate
+from common.harness.tables import describe_difference, table
+from common.suite.methods import METHODS
+from common.suite.tasks import TASKS
+
+Gains = dict[str, dict[int, float]]  # by task and seed
+
+
+def variant_name(method: str, weight: float) -> str:
+    return f"{method} at {weight:g}"
+
+
+def gains(results: Results, *, held_out: bool = False) -> dict[str, Gains]:
+    """By variant. Only variants and seeds that have run on all the results' tasks count, so that means compare."""
+    rows = [row for row in results.rows if TASKS[row.cell].held_out == held_out]
+    baselines = {row.cell: row.values("score") for row in rows if row.baseline is None}
+    found = {}
+    for variant in dict.fromkeys(row.variant for row in rows if row.baseline):
+        scores = {row.cell: row.values("score") for row in rows if row.variant == variant}
+        seeds = set.intersection(*(baselines[task].keys() & scores.get(task, {}).keys() for task in baselines))
+        if seeds:
+            found[variant] = {task: {s: scores[task][s] - baselines[task][s] for s in sorted(seeds)} for task in scores}
+    return found
+
+
+def mean_gain(by_task: Gains) -> Estimate:
+    """Its interval covers the seeds, not the choice of tasks."""
+    return Estimate.of([fmean(of_seed) for of_seed in zip(*(task.values() for task in by_task.values()), strict=True)])
+
+
+def chosen_weights(tuning: Results) -> dict[str, float]:
+    """The weight with the best mean validation gain, for each method whose weights have all run on every task."""
+    if {row.cell for row in tuning.rows} != {name for name, task in TASKS.items() if not task.held_out}:
+        return {}
+    found, chosen = gains(tuning), {}
+    for name, method in METHODS.items():
+        tried = {weight: found.get(variant_name(name, weight)) for weight in method.weights}
+        estimates = {weight: mean_gain(by_task) for weight, by_task in tried.items() if by_task}
+        if len(estimates) == len(tried) and len({estimate.count for estimate in estimates.values()}) == 1:
+            means = {weight: e.mean if math.isfinite(e.mean) else -math.inf for weight, e in estimates.items()}
+            chosen[name] = max(means, key=means.__getitem__)
+    return chosen
+
+
+def tables(results: Results) -> list[str]:
+    parts = []
+    for held_out, title in ((False, "tasks that tuning sees"), (True, "held-out tasks")):
+        if found := gains(results, held_out=held_out):
+            names = list(next(iter(found.values())))
+            baselines = [row for name in names if (row := results.row(name, "none"))]
+            lines = [["none (its score)", "", "", "", *(f"{row.estimate('score').mean:.1f}" for row in baselines)]]
+            for variant, by_task in found.items():
+                means = [fmean(by_task[name].values()) for name in names]
+                figures = (f"{figure:+.1f}" for figure in (np.median(means), np.min(means), *means))
+                lines.append([variant, describe_difference(mean_gain(by_task)), *figures])
+            header = ["Method and weight", "Mean [95%]", "Median", "Worst", *names]
+            parts.append(f"Points gained over no regularizer on the {title}:\n\n{table(header, lines)}")
+    return parts
+
+
+def heat_map(results: Results) -> Path:
+    rows = [row for row in results.rows if row.baseline]
+    variants, tasks = (list(dict.fromkeys(getattr(row, key) for row in rows)) for key in ("variant", "cell"))
+    values = np.full((len(variants), len(tasks)), np.nan)
+    for row in rows:
+        if difference := results.difference(row, "score"):
+            values[variants.index(row.variant), tasks.index(row.cell)] = difference.mean
+    figure = Figure(figsize=(10, 2.5 + 0.22 * len(variants)), layout="constrained")
+    axes = figure.subplots()
+    if rows:
+        image = axes.imshow(values, cmap="RdBu", vmin=-8, vmax=8, aspect="auto")
+        figure.colorbar(image, label="Points over no regularizer", extend="both")
+    axes.set_yticks(range(len(variants)), variants, fontsize=8)
+    axes.set_xticks(range(len(tasks)), [t + " (held out)" * TASKS[t].held_out for t in tasks], rotation=30, ha="right")
+    figure.suptitle(f"{results.benchmark.title} ({results.scale} scale)")
+    figure.savefig(results.figure(), dpi=100)
+    return results.figure()

@@ -1,0 +1,31 @@
+"""Chooses each regularizer's one weight for `regularizers.py`: four weights each, scored on validation data alone."""
+
+from collections.abc import Iterator
+
+from common.harness import Benchmark, Cell, Options, main
+from common.suite import summary, tasks
+from common.suite.methods import METHODS
+
+
+def cells(options: Options) -> Iterator[Cell]:
+    variants = {
+        summary.variant_name(name, weight): {"method": name, "weight": weight}
+        for name, method in METHODS.items()
+        for weight in method.weights
+    }
+    return tasks.cells(options, variants, scored="validation")
+
+
+BENCHMARK = Benchmark(
+    name="regularizers_tuning",
+    title="Regularizers across four domains: choosing their weights on validation data",
+    cells=cells,
+    run=tasks.run,
+    metrics={"score": "Validation score (%)"},
+    seeds={"smoke": 1, "cpu": 2, "paper": 2},
+    tables=summary.tables,
+    plot=summary.heat_map,
+)
+
+if __name__ == "__main__":
+    main(BENCHMARK)

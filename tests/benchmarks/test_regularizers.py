@@ -1,0 +1,100 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import regularizers
+import regularizers_tuning
+import small_data
+from benchmark_runs import dry_run, smoke
+from common.harness import main
+from common.harness.results import Row
+from common.suite import summary
+from common.suite.methods import METHODS, ByGradientRatio, ScaleFree, Step
+from common.suite.tasks import TASKS
+
+TUNED = [name for name, task in TASKS.items() if not task.held_out]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return small_data.write(tmp_path_factory.mktemp("data"))
+
+
+def test_tuning_chooses_the_weight_that_is_tested_and_never_meets_a_held_out_task(folder, tmp_path):
+    with pytest.raises(SystemExit, match=r"Run regularizers_tuning\.py"):
+        main(regularizers.BENCHMARK, ["--scale", "smoke", "--data", str(folder), "--out", str(tmp_path)])
+    tuning = smoke(regularizers_tuning.BENCHMARK, folder, tmp_path, "--only", "feature L2")
+    assert {(record["cell"], record["settings"]["scored"]) for record in tuning.records} == {
+        (name, "validation") for name in TUNED
+    }
+    chosen = summary.variant_name("feature L2", summary.chosen_weights(tuning)["feature L2"])
+    for flags, tasks in [((), TUNED), (("--held-out",), TASKS.keys() - TUNED)]:
+        tested = smoke(regularizers.BENCHMARK, folder, tmp_path, *flags)
+        assert {(row.cell, row.variant) for row in tested.rows} == {(t, v) for t in tasks for v in ("none", chosen)}
+        losses = [row.records[0]["stages"]["train"]["curves"]["loss"] for row in tested.rows]
+        plain, regularized = losses[::2], losses[1::2]
+        assert [curve[0] for curve in plain] == [curve[0] for curve in regularized]
+        assert plain != regularized
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_step_down_each_methods_gradient_lowers_it(name):
+    def term(features):
+        torch.manual_seed(0)
+        return METHODS[name].build(12, 0)(Step(features, features.sum(), progress=1.0))
+
+    features = (torch.randn(16, 1) + 0.3 * torch.randn(16, 12)).relu().add(0.1).requires_grad_()
+    (gradient,) = torch.autograd.grad(before := term(features), features)
+    if name != "quantile, gradient ratio":  # its factor is a constant only within a step
+        assert term(features - 1e-2 * gradient / gradient.norm()) < before
+    assert gradient.norm() > 0
+
+
+def test_the_gradient_ratio_is_one_and_scale_is_free():
+    features = torch.rand(8, 4, requires_grad=True)
+    loss = ByGradientRatio(lambda rows: rows.exp().sum())(Step(features, 3 * features.sum(), 0))
+    assert torch.autograd.grad(loss, features)[0].norm() == pytest.approx(3 * 32**0.5)
+    matched = ScaleFree(lambda rows: rows)(Step(50 * features + 7, None, 0))
+    assert (matched.mean().item(), matched.var().item()) == pytest.approx((0, 1 / 3), abs=1e-5)
+
+
+def results_of(scores):
+    """From the scores by variant, task and seed."""
+    rows = [
+        Row(
+            task,
+            variant,
+            None if variant == "none" else "none",
+            task,
+            [{"seed": s, "metrics": {"score": x}} for s, x in enumerate(by_seed)],
+        )
+        for variant, by_task in scores.items()
+        for task, by_seed in zip(TUNED, by_task, strict=False)
+    ]
+    return SimpleNamespace(rows=rows, row=lambda *key: next(row for row in rows if (row.cell, row.variant) == key))
+
+
+def test_the_best_mean_wins_and_an_unfinished_or_diverged_weight_does_not():
+    def level(score):
+        return [[score]] * len(TUNED)
+
+    scores = {"none": level(50), "URM at 0.001": level(90)}
+    by_weight = [level(51), level(52), [[58], *level(50)[1:]], [[None], *level(99)[1:]]]
+    for weight, by_task in zip(METHODS["KoLeo"].weights, by_weight, strict=True):
+        scores[summary.variant_name("KoLeo", weight)] = by_task
+    assert summary.chosen_weights(results_of(scores)) == {"KoLeo": METHODS["KoLeo"].weights[1]}
+
+
+def test_the_table_gives_the_mean_the_median_and_the_worst_task_over_shared_seeds():
+    scores = {"none": [[10, 20, 30]] * 3, "ours": [[19, 31, 99], [11, 21], [8, 18, 99]]}
+    (text,) = summary.tables(results_of(scores))
+    figures = [part.strip() for part in text.splitlines()[-1].split("|")[1:-1]]
+    assert figures == ["ours", "+3.00 [-1.24, +7.24]", "+1.0", "-2.0", "+10.0", "+1.0", "-2.0"]
+
+
+@pytest.mark.slow
+def test_every_method_takes_a_step_on_every_task(folder):
+    assert len(dry_run(regularizers_tuning.BENCHMARK, folder, scale="smoke").rows) == len(TUNED) * (
+        1 + 4 * len(METHODS)
+    )
