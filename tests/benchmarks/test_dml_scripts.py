@@ -144,14 +144,14 @@ def test_the_umap_figure(cub):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("script", [dml_cub, dml_cars])
-@pytest.mark.parametrize(("scale", "cells"), [("cpu", 4), ("paper", 6)])
-def test_every_configuration_takes_a_step(script, scale, cells, tmp_path):
+@pytest.mark.parametrize(("scale", "rows"), [("cpu", 10), ("paper", 18)])
+def test_every_configuration_takes_a_step(script, scale, rows, tmp_path):
     # Four classes a half keep the batches, which hold each class once, small enough for a CPU.
     for stem, half in (("cub200_2010", 100), ("cars196", 98)):
         for first in (1, half + 1):
             files = small_data.class_files([f"{number:03}.kind" for number in range(first, first + 4)], 4, 32)
             small_data.write_tar(tmp_path / f"{stem}_{first:03}-{first + half - 1:03}.tar", files)
     results = dry_run(script.BENCHMARK, tmp_path, "--random-weights", scale=scale)
-    assert len(results.rows) == 3 * cells
+    assert len(results.rows) == rows
     if scale == "paper":
         assert {row.stands_for for row in results.rows} == {claim.cell for claim in script.BENCHMARK.claims}
