@@ -22,7 +22,8 @@ from common.meta.optimization import Descent, Schedule
 from common.nearest_mean import nearest_mean_accuracy
 from common.optional_data import present
 from uniform_prior import DivergentTaskSampler, UniformityRegularizer
-from uniform_prior.tasks import Augmentation, AugmentedViews, Umtra
+from uniform_prior.tasks import AugmentedViews, Umtra
+from uniform_prior.tasks.augmentation import preset_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,9 +85,8 @@ def cells(options: Options) -> Iterator[Cell]:
 
 def sampler(images: Tensor, encoder: nn.Module, run: Run[Settings]) -> DivergentTaskSampler:
     settings = run.settings
-    augment = Augmentation.for_strokes() if images.shape[1] == 1 else Augmentation.for_photos()
     views = AugmentedViews(confusers=settings.confusers, pseudo_labels=settings.pseudo_labels, memory=settings.memory)
-    strategy = Umtra(augment) if settings.umtra else views
+    strategy = Umtra(preset_for(images)) if settings.umtra else views
     shape: dict[str, Any] = {"ways": settings.ways, "shots": 1, "test_shots": 1, "num_tasks": settings.steps}
     return DivergentTaskSampler(images, encoder, strategy=strategy, seed=run.seed, **shape)
 

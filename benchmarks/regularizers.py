@@ -27,10 +27,7 @@ def tuned_weights(options: Options) -> dict[str, float]:
 
 
 def cells(options: Options) -> Iterator[Cell]:
-    variants = {
-        summary.variant_name(name, weight): {"method": name, "weight": weight}
-        for name, weight in tuned_weights(options).items()
-    }
+    variants = summary.variants(tuned_weights(options).items())
     return tasks.cells(options, variants, scored="test", held_out=options.held_out)
 
 

@@ -8,11 +8,7 @@ from common.suite.methods import METHODS
 
 
 def cells(options: Options) -> Iterator[Cell]:
-    variants = {
-        summary.variant_name(name, weight): {"method": name, "weight": weight}
-        for name, method in METHODS.items()
-        for weight in method.weights
-    }
+    variants = summary.variants((name, weight) for name, method in METHODS.items() for weight in method.weights)
     return tasks.cells(options, variants, scored="validation")
 
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from common.meta.episodes import class_members
+from common.data import ImageSet
+from common.meta.episodes import Episodes, Shape
 
 WAYS, QUERIES = 5, 15
 _TASKS_AT_ONCE = 200
@@ -13,15 +14,12 @@ def nearest_mean_accuracy(features: Tensor, labels: Tensor, *, shots: int, tasks
     """In percent, by Euclidean distance. The tasks depend on the labels and the seed alone."""
     if not features.isfinite().all():
         return torch.nan
-    features, members = features.cpu(), class_members(labels.cpu())
-    queries = min(QUERIES, int((members >= 0).sum(1).min()) - shots)
-    if len(members) < WAYS or queries < 1:
-        raise ValueError(f"A {shots}-shot task needs {WAYS} classes, each with more than {shots} images.")
+    queries = max(1, min(QUERIES, int(labels.bincount().min()) - shots))
+    shape, cpu = Shape(WAYS, shots, queries), torch.device("cpu")
+    episodes = Episodes(ImageSet(features, labels.cpu(), ()), shape, cpu)
     generator, correct = torch.Generator().manual_seed(seed), 0
     for part in torch.arange(tasks).split(_TASKS_AT_ONCE):
-        classes = members[torch.rand(len(part), len(members), generator=generator).topk(WAYS).indices]
-        lots = torch.rand(classes.shape, generator=generator).masked_fill_(classes < 0, -1)
-        drawn = features[classes.gather(2, lots.topk(shots + queries).indices)]
-        guesses = torch.cdist(drawn[:, :, shots:].flatten(1, 2), drawn[:, :, :shots].mean(2)).argmin(2)
-        correct += int((guesses == torch.arange(WAYS).repeat_interleave(queries)).sum())
+        support, query = shape.split(episodes.images[episodes.draw(len(part), generator)])
+        guesses = torch.cdist(query, support.unflatten(1, (shots, WAYS)).mean(1)).argmin(2)
+        correct += int((guesses == shape.split(shape.labels(1, cpu))[1]).sum())
     return 100 * correct / (tasks * WAYS * queries)

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 from uniform_prior._checks import is_count, is_integer, is_number, require
+from uniform_prior._copying import copy_without_graphs
 from uniform_prior.regularizer import UniformityRegularizer
 from uniform_prior.state import derive_seed
 
@@ -220,9 +221,7 @@ def _trainable_parameters(encoder: nn.Module) -> list[nn.Parameter]:
 
 @torch.no_grad()
 def _frozen_copy(encoder: nn.Module) -> nn.Module:
-    # deepcopy refuses tensors with a history, which weight_norm, spectral_norm and pruning leave on their layers.
-    held = [value for layer in encoder.modules() for value in vars(layer).values() if isinstance(value, Tensor)]
-    frozen = copy.deepcopy(encoder, {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf})
+    frozen = copy_without_graphs(encoder)
     for (name, layer), twin in zip(encoder.named_modules(), frozen.modules(), strict=True):
         if "forward" in vars(layer) and vars(twin).get("forward") is layer.forward and list(layer.parameters()):
             raise TypeError(

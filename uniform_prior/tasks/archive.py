@@ -1,6 +1,5 @@
 """A private copy of the user's model, run with a separate row of weights for each task."""
 
-import copy
 import math
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from uniform_prior._copying import copy_without_graphs
 from uniform_prior._wrappers import without_wrappers
 from uniform_prior.tasks.head import find_head
 
@@ -88,10 +88,7 @@ def _copy_for_search(model: nn.Module) -> nn.Module:
         raise ValueError("The search mutates and trains copies of the model, but the model has no parameters.")
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("The search cannot swap the weights of a scripted model. Pass the nn.Module that it came from.")
-    # deepcopy refuses tensors with a graph, such as kept features or the weights that weight_norm and prune compute.
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    detached = {id(value): value.detach().clone() for value in attributes if getattr(value, "grad_fn", None)}
-    model = copy.deepcopy(model, detached).eval()
+    model = copy_without_graphs(model).eval()
     for module in model.modules():
         if isinstance(module, _BatchNorm):
             module.running_mean = module.running_var = None

@@ -122,6 +122,10 @@ class Augmentation:
         return mean + 2 * brightness * spread + (1 + contrast) * (grey - mean + tint)
 
 
+def preset_for(images: Tensor) -> Augmentation:
+    return Augmentation.for_strokes() if images.shape[1] == 1 else Augmentation.for_photos()
+
+
 def _spread(limit: float, images: Tensor, *shape: int) -> Tensor:
     """Uniform between -limit and limit, for each image."""
     return (limit * (2 * torch.rand(len(images), *shape, device="cpu") - 1)).to(images)

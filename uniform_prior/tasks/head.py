@@ -15,8 +15,7 @@ def find_head(model: nn.Module, images: Tensor, *, ways: int, encoder: bool) -> 
             f"The model must return one tensor with a row of logits or features an image, but for {len(images)} images "
             f"it returned {found}. Wrap it in a module that returns that tensor."
         )
-    if not output.isfinite().all():
-        raise ValueError("The model returns NaN or infinity: its training has diverged. Resume with a lower rate.")
+    require_finite(output)
     if not encoder and last is not None and last_output.shape == output.shape and output.dim() == 2:
         if last.out_features == ways:
             return last, last.in_features
@@ -28,6 +27,11 @@ def find_head(model: nn.Module, images: Tensor, *, ways: int, encoder: bool) -> 
                 f"width {ways}, or pass encoder=True if that layer gives an embedding."
             )
     return None, output[0].numel()
+
+
+def require_finite(output: Tensor) -> None:
+    if not output.isfinite().all():
+        raise ValueError("The model returns NaN or infinity: its training has diverged. Resume with a lower rate.")
 
 
 def _trace(model: nn.Module, images: Tensor) -> tuple[object, nn.Linear | None, Tensor]:

@@ -1,6 +1,7 @@
 """Each method's gains over no regularizer across the tasks, and the weight that tuning chooses for it."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 
@@ -18,6 +19,11 @@ Gains = dict[str, dict[int, float]]  # by task and seed
 
 def variant_name(method: str, weight: float) -> str:
     return f"{method} at {weight:g}"
+
+
+def variants(pairs: Iterable[tuple[str, float]]) -> dict[str, dict[str, object]]:
+    """One for each method and weight."""
+    return {variant_name(method, weight): {"method": method, "weight": weight} for method, weight in pairs}
 
 
 def gains(results: Results, *, held_out: bool = False) -> dict[str, Gains]:

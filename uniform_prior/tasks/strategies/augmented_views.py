@@ -10,7 +10,8 @@ from torch import Tensor
 
 from uniform_prior._checks import is_count, is_integer, is_number, require
 from uniform_prior.tasks.archive import Archive
-from uniform_prior.tasks.augmentation import Augment, Augmentation, augmented_copy, check_augment
+from uniform_prior.tasks.augmentation import Augment, augmented_copy, check_augment, preset_for
+from uniform_prior.tasks.head import require_finite
 from uniform_prior.tasks.memory import FeatureMemory
 from uniform_prior.tasks.randomness import borrowed_global_state, draw_seed
 from uniform_prior.tasks.strategies.base import Request, Strategy, Task
@@ -86,7 +87,7 @@ class AugmentedViews(Strategy):
         labels = request.even_labels()
         originals = request.source.read(chosen, generator)
         others = originals if partners == chosen else request.source.read(partners, generator)
-        augment = self.augment if self.augment is not None else _default_for(originals)
+        augment = self.augment if self.augment is not None else preset_for(originals)
         with borrowed_global_state(draw_seed(generator)):
             views = [augmented_copy(augment, originals)]
             for _ in range((len(labels) - 1) // request.ways):
@@ -99,16 +100,11 @@ def _embedded(request: Request) -> int:
     return min(len(request.source), max(request.ways, _FEWEST_EMBEDDED))
 
 
-def _default_for(images: Tensor) -> Augmentation:
-    return Augmentation.for_strokes() if images.shape[1] == 1 else Augmentation.for_photos()
-
-
 @torch.no_grad()
 def _centred_features(archive: Archive, images: Tensor) -> Tensor:
     """What all images share says nothing about likeness, and it drifts as the model learns."""
     features = archive.features(archive.body[None], images.to(archive.device, archive.dtype)[None])[0]
-    if not features.isfinite().all():
-        raise ValueError("The model returns NaN or infinity: its training has diverged. Resume with a lower rate.")
+    require_finite(features)
     return features - features.mean(0)
 
 
