@@ -41,7 +41,7 @@ CPU_CELLS: dict[tuple[str, str], tuple[dict[str, Any], dict[str, Any]]] = {
     ),
     ("CIFAR-FS", "matching"): (
         PAIR,
-        {"width": 32, "tasks": 4, "queries": 5, "schedule": Schedule(steps=1600, lr=3e-3)},
+        {"width": 32, "tasks": 4, "queries": 5, "schedule": Schedule(steps=3200, lr=3e-3)},
     ),
 }
 

@@ -24,6 +24,7 @@ SCALES: dict[str, dict[str, Any]] = {
     "paper": {},
     "cpu": {
         "backbone": Backbone(conv4_width=64, side=32, schedule=Schedule(steps=2000, lr=3e-3), validation_episodes=30),
+        "trained_twice_as_long": ("mini_imagenet",),
         "schedule": Schedule(steps=2000, lr=1e-2),
         "validation_episodes": 30,
         "test_episodes": 200,
@@ -67,8 +68,9 @@ def cells(options: Options) -> Iterator[Cell]:
     is_meta_dataset = (set(seen), set(unseen)) == (set(META_DATASET_SEEN), set(META_DATASET_UNSEEN))
     network = f"Conv-4 with {backbone.conv4_width} channels" if backbone.conv4_width else "ResNet-18"
     departures = [] if is_meta_dataset else ["not Meta-Dataset, so only differences compare with the paper"]
+    longer = "".join(f" (twice that for {name})" for name in settings.trained_twice_as_long if name in seen)
     departures += [
-        f"all seeds share the backbones: {network}, {backbone.side} px, {backbone.schedule.steps:,} steps from scratch",
+        f"all seeds share the backbones: {network}, {backbone.side} px, {backbone.schedule.steps:,} steps{longer}",
         f"{settings.schedule.steps:,} training episodes, and {settings.test_episodes} test episodes a domain",
         f"at most {IMAGES_A_CLASS} images a class, and no class hierarchy in episodes",
     ]

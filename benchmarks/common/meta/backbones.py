@@ -1,6 +1,7 @@
 """One frozen backbone for each seen domain, trained from scratch on its training classes, and their features."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -47,15 +48,15 @@ class Features:
     episodes: VaryingEpisodes
 
 
-def universal_features(run: Run, backbone: Backbone) -> dict[str, dict[str, Features]]:
+def universal_features(run: Run, backbone_of: Callable[[str], Backbone]) -> dict[str, dict[str, Features]]:
     """The features of every domain, by split and then by domain. They are computed once for all runs and seeds."""
     seen = [domain for domain in run.data if domain.seen]
     # Each seed starts at another backbone, so that workers train them side by side.
     order = [seen[(run.seed + offset) % len(seen)] for offset in range(len(seen))]
     views = {
         owner.name: run.cached(
-            {"backbone": backbone, "of": owner.name, "on": [[domain.name, domain.seen] for domain in run.data]},
-            partial(_features, backbone=backbone, owner=owner),
+            {"backbone": backbone_of(owner.name), "of": owner.name, "on": [[on.name, on.seen] for on in run.data]},
+            partial(_features, backbone=backbone_of(owner.name), owner=owner),
         )
         for owner in order
     }

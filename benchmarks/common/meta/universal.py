@@ -1,7 +1,7 @@
 """One run of Table 2.2: train the URT layer on the seen domains' features, and score every domain's test classes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
@@ -29,6 +29,7 @@ class Settings:
     seen: tuple[str, ...]
     unseen: tuple[str, ...]
     backbone: Backbone = Backbone()  # noqa: RUF009 (it is frozen)
+    trained_twice_as_long: tuple[str, ...] = ()  # domains whose backbones are slow to converge
     key_width: int = 1024
     schedule: Schedule = Schedule(steps=10_000, lr=1e-2)  # noqa: RUF009
     validation_episodes: int = 100
@@ -36,10 +37,14 @@ class Settings:
     attention: bool = True  # without it, the backbones' features are concatenated and nothing is trained
     penalty: str | None = None
 
+    def backbone_of(self, domain: str) -> Backbone:
+        steps = self.backbone.schedule.steps * (2 if domain in self.trained_twice_as_long else 1)
+        return replace(self.backbone, schedule=replace(self.backbone.schedule, steps=steps))
+
 
 def run(run: Run[Settings]) -> dict[str, float]:
     settings = run.settings
-    features = universal_features(run, settings.backbone)
+    features = universal_features(run, settings.backbone_of)
     represent = _train(run, features["train"], features["val"]) if settings.attention else _concatenated
     scores = _scores(run, represent, features["test"], settings.test_episodes, TEST)
     groups = {"accuracy": tuple(scores), "seen": settings.seen, "unseen": settings.unseen}
