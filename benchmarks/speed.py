@@ -1,0 +1,79 @@
+"""Times our code beside plain PyTorch and lightly, and says which targets it meets. docs/speed.md has the method."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+from importlib import import_module, metadata
+from pathlib import Path
+
+import torch
+
+from common.harness.environment import hardware, versions
+from common.speed import results
+from common.speed.timing import Bench
+
+SCRIPTS = Path(__file__).resolve().parent
+RESULTS = SCRIPTS / "results"
+PAGE = SCRIPTS.parent / "docs" / "speed.md"
+
+# Modules of common.speed. Each has rows(bench), and is imported only when it runs.
+SECTIONS = ("calls", "steps", "growth", "retrieval", "search")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = _parser().parse_args(argv)
+    if options.page:
+        PAGE.write_text(results.with_tables(PAGE.read_text(encoding="utf-8"), RESULTS), encoding="utf-8")
+        print(f"Wrote {PAGE}")
+        return
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda needs a GPU, and torch finds none. Use --device cpu.")
+    if options.device == "cuda" and options.cpu_time:
+        raise ValueError("--cpu-time does not measure a GPU. Leave out one of the two.")
+    smoke = options.scale == "smoke"
+    bench = Bench(torch.device(options.device), smoke, time.process_time if options.cpu_time else time.perf_counter)
+    path = options.out / f"speed.{'smoke.' * smoke}{options.device}.json"
+    results.read(path)  # a file that cannot take the results is found before they are measured
+    torch.set_num_threads(1)
+
+    measured = {}
+    for name in dict.fromkeys(options.only or SECTIONS):
+        print(f"Timing {name}", file=sys.stderr, flush=True)
+        torch.manual_seed(0)
+        rows = list(import_module(f"common.speed.{name}").rows(bench))
+        used = versions() | ({"lightly": metadata.version("lightly")} if "lightly.loss" in sys.modules else {})
+        measured[name] = results.Section(rows, _command(options), str(hardware(bench.device, 1)["name"]), used)
+        results.store(path, name, measured[name])
+    print(results.describe(measured))
+    if smoke:
+        print("\nThe smoke scale only shows that the code runs. Its figures mean nothing.")
+    print(f"\nWrote {path}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, help="these sections; the file's others stay")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--scale", choices=("smoke", "full"), default="full", help="smoke only shows that it runs")
+    parser.add_argument("--out", type=Path, default=Path("runs"), help="the folder for speed.DEVICE.json")
+    parser.add_argument("--cpu-time", action="store_true", help="count this process's CPU time, on a busy machine")
+    parser.add_argument("--page", action="store_true", help="only write docs/speed.md's tables from benchmarks/results")
+    return parser
+
+
+def _command(options: argparse.Namespace) -> str:
+    flags = ["--device", options.device]
+    flags += ["--scale", "smoke"] if options.scale == "smoke" else []
+    flags += ["--cpu-time"] if options.cpu_time else []
+    flags += ["--only", *options.only] if options.only else []
+    return " ".join(["python benchmarks/speed.py", *flags])
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (ValueError, OSError) as error:
+        raise SystemExit(f"speed: {error}") from error
