@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from uniform_prior._copying import copy_without_graphs
 from uniform_prior._wrappers import without_wrappers
 from uniform_prior.tasks.head import find_head
+from uniform_prior.tasks.outline import outline
 
 
 class Archive:
@@ -35,6 +36,14 @@ class Archive:
         self._parameters = {name: p for name, p in self._model.named_parameters() if p not in in_head}
         self.body, self.head = self.flatten(dict(self._model.named_parameters()))
         self.vectorized = self.device.type != "cpu" and self._can_vectorize(example)
+
+    @torch.no_grad()
+    def follow(self, model: nn.Module) -> None:
+        """Takes over the current weights and buffers of the model that it was made from."""
+        live = _tensors(without_wrappers(model))
+        for name, tensor in _tensors(self._model).items():
+            tensor.copy_(live[name])
+        self.body, self.head = self.flatten(dict(self._model.named_parameters()))
 
     def flatten(self, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         """One tensor for each of the model's parameters, by name, laid out as `body` and `head` are."""
@@ -80,6 +89,29 @@ class Archive:
         except RuntimeError:  # control flow on values, or an operation that vmap lacks
             return False
         return True
+
+
+class ArchiveKeeper:
+    """One archive from call to call. The model is copied again only when more than its weights has changed."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[object, Archive] | None = None
+
+    def current(self, model: nn.Module, example: Tensor, *, ways: int, encoder: bool) -> Archive:
+        key = outline(model), example.shape[1:], ways, encoder
+        with torch.inference_mode(False):  # it outlives the caller's mode
+            if self._kept is not None and self._kept[0] == key:
+                self._kept[1].follow(model)
+            else:
+                self._kept = key, Archive(model, example, ways=ways, encoder=encoder)
+        return self._kept[1]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
 def _copy_for_search(model: nn.Module) -> nn.Module:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from uniform_prior.tasks.archive import Archive, ArchiveKeeper
 from uniform_prior.tasks.images import ImageSource
 from uniform_prior.tasks.memory import FeatureMemory
 
@@ -29,6 +30,12 @@ class Request:
     pool_size: int
     seed: int
     memory: FeatureMemory = field(default_factory=lambda: FeatureMemory(0))
+    _keeper: ArchiveKeeper = field(default_factory=ArchiveKeeper)
+
+    def archive(self, example: Tensor) -> Archive:
+        """The model as it is now. `example` is a few images."""
+        assert self.model is not None
+        return self._keeper.current(self.model, example, ways=self.ways, encoder=self.encoder)
 
     def even_labels(self) -> Tensor:
         """0, 1, ..., ways - 1, 0, 1, ... for each image of a task."""

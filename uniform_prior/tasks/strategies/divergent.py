@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from uniform_prior._checks import is_count, is_integer, is_number, require
-from uniform_prior.tasks.archive import Archive
 from uniform_prior.tasks.balance import most_confident
+from uniform_prior.tasks.head import require_finite
 from uniform_prior.tasks.randomness import borrowed_global_state
 from uniform_prior.tasks.search import Search
 from uniform_prior.tasks.strategies.base import Rejection, Request, Strategy, Task
@@ -82,8 +82,10 @@ class DivergentSearch(Strategy):
             pools = [request.source.draw(request.pool_size, generator) for generator in generators]
             device = next(request.model.parameters(), pools[0]).device
             with torch.autocast(device.type, enabled=False), borrowed_global_state(request.seed):
-                archive = Archive(request.model, pools[0][:4], ways=request.ways, encoder=request.encoder)
+                archive = request.archive(pools[0][:4])
                 scores, values, mutated = Search(self, archive, torch.stack(pools), generators).run()
+                if scores.isnan().any():  # the model's fault, or else the teacher's
+                    require_finite(archive.features(archive.body[None], pools[0][None].to(archive.body)))
         return [
             self._judge(request, *found)
             for found in zip(pools, scores.cpu(), values.tolist(), mutated.tolist(), strict=True)

@@ -1,0 +1,84 @@
+import copy
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from task_support import assert_same, classifier, encoder, images, tensors
+from uniform_prior import UniformityRegularizer
+from uniform_prior.tasks import DivergentSearch, DivergentTaskSampler
+from uniform_prior.tasks.archive import Archive, ArchiveKeeper
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.zeros(32))
+        self.factor, self.options, self.plain = 1.0, {"powers": [1]}, torch.ones(32)
+        self.config = SimpleNamespace(sign=1)
+
+    def forward(self, x):
+        return (self.config.sign * self.factor * self.plain * x + self.shift) ** self.options["powers"][0]
+
+
+def logits(archive, x):
+    return archive.logits(archive.head[None], archive.features(archive.body[None], x[None].to(archive.dtype)))[0]
+
+
+def train(model):
+    model(images(8)).square().sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+
+
+@pytest.mark.parametrize(
+    ("change", "copied_again"),
+    [
+        (train, False),
+        (lambda model: model[0].weight.data.neg_(), False),
+        (lambda model: model[4].shift.add_(1), False),
+        (lambda model: setattr(model[4], "shift", torch.ones(32)), False),
+        (lambda model: model.eval(), False),
+        (lambda model: model.double(), True),
+        (lambda model: model.__setitem__(5, nn.Linear(32, 3)), True),
+        (lambda model: setattr(model[4], "factor", 2.0), True),
+        (lambda model: setattr(model[4].config, "sign", -1), True),
+        (lambda model: model[4].plain.mul_(2), True),
+        (lambda model: model[4].options["powers"].insert(0, 2), True),
+        (lambda model: model[2].register_forward_hook(lambda _, __, output: -output), True),
+    ],
+)
+def test_a_kept_archive_follows_the_model(change, copied_again):
+    model, x, keeper = nn.Sequential(*encoder(), Scaled(), nn.Linear(32, 3)), images(10), ArchiveKeeper()
+    with torch.inference_mode():
+        first = keeper.current(model, x, ways=3, encoder=False)
+    change(model)
+    second = keeper.current(model, x, ways=3, encoder=False)
+    assert (second is not first) == copied_again
+    assert_same(logits(second, x), logits(Archive(model, x, ways=3), x))
+
+
+def test_a_regularized_model_is_copied_once():
+    model, x, keeper = classifier(), images(10), ArchiveKeeper()
+    regularizer = UniformityRegularizer(model[3])
+    first = keeper.current(model, x, ways=3, encoder=False)
+    train(model)
+    model(x)
+    regularizer().backward()
+    assert keeper.current(model, x, ways=3, encoder=False) is first
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda tasks: pickle.loads(pickle.dumps(tasks))])
+def test_a_used_sampler_can_be_copied(clone):
+    tasks = DivergentTaskSampler(images(), classifier(5), strategy=DivergentSearch(steps=1, quality=False))
+    assert_same(tensors(tasks[0]), tensors(clone(tasks)[0]))
+
+
+def test_a_model_that_diverges_between_tasks_is_named():
+    model = classifier(5)
+    tasks = DivergentTaskSampler(images(), model, strategy=DivergentSearch(steps=1, quality=False))
+    tasks[0]
+    model[0].weight.data.fill_(torch.nan)
+    with pytest.raises(ValueError, match="training has diverged"):
+        tasks[1]
