@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import torch
+from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, interpolate
 
 from common.data import ImageSet
 from common.distortions import distorted
@@ -44,7 +46,16 @@ def digits(run: Run[Settings]) -> Problem:
         *(nn.Conv2d(10, 25, 5), nn.MaxPool2d(2), nn.ReLU()),
         *(nn.Flatten(), nn.Linear(400, 256), nn.ReLU()),
     )
-    return _shifted_domain(run, encoder, 256, shuffled, OTHER_HAND, lambda: _sample(target["test"], TEST_IMAGES))
+    return _shifted_domain(
+        run, encoder, 256, shuffled, OTHER_HAND, lambda: _sample(target["test"], TEST_IMAGES), optical_digits()
+    )
+
+
+def optical_digits() -> ImageSet:
+    """scikit-learn's digits, by Alpaydin and Kaynak: a real domain that is neither source nor target."""
+    found = load_digits()
+    images = interpolate(torch.from_numpy(found.images[:, None]) * (255 / 16), size=28, mode="bilinear")
+    return ImageSet(images.round().to(torch.uint8), torch.from_numpy(found.target).long(), tuple("0123456789"))
 
 
 def distorted_cifar(run: Run[Settings]) -> Problem:
@@ -65,6 +76,7 @@ def _shifted_domain(
     source: ImageSet,
     stand_in: Augmentation,
     target: Callable[[], ImageSet],
+    *other_domains: ImageSet,
 ) -> Problem:
     held_out = min(VALIDATION_IMAGES, len(source) // 2)
     training, validation = source.take(slice(held_out, None)), source.take(slice(held_out))
@@ -82,7 +94,7 @@ def _shifted_domain(
         head=head,
         batch=_shuffled_batches(training, run),
         loss=cross_entropy,
-        validation=lambda: accuracy(validation),
+        validation=lambda: fmean(map(accuracy, (validation, *other_domains))),
         test=lambda: accuracy(target()),
     )
 
