@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from uniform_prior.adapters._hosts import import_host
+from uniform_prior._extras import import_extra
 
 WITHOUT_HOSTS = """
 import json, sys
@@ -44,4 +44,4 @@ def test_a_host_that_lacks_a_dependency_keeps_its_own_error(tmp_path, monkeypatc
     (tmp_path / "broken_host.py").write_text("import absent_dependency")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ModuleNotFoundError, match="absent_dependency"):
-        import_host("broken_host", extra="timm")
+        import_extra("broken_host", extra="timm")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
-from uniform_prior._checks import is_count, is_integer, is_number, require
+from uniform_prior._checks import is_count, is_integer, is_number, require, require_betas
 from uniform_prior._copying import copy_without_graphs
 from uniform_prior.regularizer import UniformityRegularizer
 from uniform_prior.state import derive_seed
@@ -50,8 +50,7 @@ class Adda:
     ) -> None:
         self._trained = _trainable_parameters(encoder)
         require(is_number(lr) and lr > 0, "lr", lr, "a positive number")
-        decays = isinstance(betas, Sequence) and len(betas) == 2 and all(is_number(b) and 0 <= b < 1 for b in betas)
-        require(decays, "betas", betas, "two numbers in [0, 1), such as (0.5, 0.999)")
+        require_betas(betas)
         widths = isinstance(hidden, Sequence) and all(map(is_count, hidden))
         require(widths, "hidden", hidden, "a sequence of positive integers, such as (500, 500)")
         require(seed is None or is_integer(seed), "seed", seed, "an integer or None")

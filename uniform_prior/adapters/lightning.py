@@ -7,7 +7,7 @@ import functools
 import importlib.util
 from typing import Any
 
-from uniform_prior.adapters._hosts import import_host
+from uniform_prior._extras import import_extra
 from uniform_prior.regularizer import UniformityRegularizer
 
 __all__ = ["UniformityMonitor"]  # noqa: F822  (built on first use, by __getattr__)
@@ -53,5 +53,5 @@ def _derive_from_host(name: str) -> type:
         for package in ("lightning.pytorch", "pytorch_lightning")
         if importlib.util.find_spec(package.partition(".")[0])
     ]
-    bases = [import_host(package, extra="lightning").Callback for package in packages or ["lightning"]]
+    bases = [import_extra(package, extra="lightning").Callback for package in packages or ["lightning"]]
     return type(name, (_Monitor, *bases), {"__module__": __name__, "__doc__": _Monitor.__doc__})

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from uniform_prior.adapters._hosts import import_host
+from uniform_prior._extras import import_extra
 from uniform_prior.regularizer import UniformityRegularizer
 
 __all__ = ["RegularizedLoss"]
@@ -20,7 +20,7 @@ class RegularizedLoss(nn.Module):
 
     def __init__(self, loss: nn.Module, regularizer: UniformityRegularizer) -> None:
         super().__init__()
-        base_loss = import_host("pytorch_metric_learning.losses", extra="metric-learning").BaseMetricLossFunction
+        base_loss = import_extra("pytorch_metric_learning.losses", extra="metric-learning").BaseMetricLossFunction
         if not isinstance(regularizer, UniformityRegularizer):
             raise TypeError(
                 f"The second argument must be a UniformityRegularizer, not {type(regularizer).__name__}. "

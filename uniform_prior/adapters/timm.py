@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uniform_prior.adapters._hosts import import_host
+from uniform_prior._extras import import_extra
 from uniform_prior.adapters._models import refuse_placement, unwrap
 from uniform_prior.regularizer import UniformityRegularizer
 
@@ -20,7 +20,7 @@ def attach(model: nn.Module, **options: Any) -> UniformityRegularizer:
     after `reset_classifier`, which replaces that layer. A `features_only` model gives its last map instead.
     `options` are those of `UniformityRegularizer`, but for `source`.
     """
-    feature_info = import_host("timm.models", extra="timm").FeatureInfo
+    feature_info = import_extra("timm.models", extra="timm").FeatureInfo
     refuse_placement(options)
     network: Any = unwrap(model)
     if not hasattr(network, "get_classifier"):

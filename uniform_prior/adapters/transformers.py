@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from uniform_prior.adapters._hosts import import_host
+from uniform_prior._extras import import_extra
 from uniform_prior.pooling import NoTokensError
 from uniform_prior.regularizer import UniformityRegularizer
 
@@ -137,6 +137,6 @@ def __getattr__(name: str) -> Any:
 
 @functools.cache
 def _derive_from_host(name: str) -> type:
-    import_host("accelerate", extra="transformers")
-    trainer = import_host("transformers", extra="transformers").Trainer
+    import_extra("accelerate", extra="transformers")
+    trainer = import_extra("transformers", extra="transformers").Trainer
     return type(name, (_Regularized, trainer), {"__module__": __name__, "__doc__": _Regularized.__doc__})

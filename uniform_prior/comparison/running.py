@@ -11,8 +11,8 @@ from datetime import timedelta
 from itertools import product
 from typing import Any, TypeVar
 
-from uniform_prior._analysis import import_analysis
 from uniform_prior._checks import is_integer, is_number, require
+from uniform_prior._extras import import_extra
 from uniform_prior.comparison.result import Comparison
 from uniform_prior.comparison.runs import Run, describe, metrics_of
 from uniform_prior.comparison.seeding import seeded
@@ -54,7 +54,7 @@ def compare(
     require(metric is None or isinstance(metric, str), "metric", metric, "the name of one metric, or None")
     require(isinstance(higher_is_better, bool), "higher_is_better", higher_is_better, "True or False")
     require(is_number(confidence) and 0 < confidence < 1, "confidence", confidence, "between 0 and 1, such as 0.95")
-    import_analysis("scipy.special")
+    import_extra("scipy.special", extra="analysis")
 
     descriptions = {name: describe(setting) for name, setting in settings.items()}
     file = None if results_file is None else ResultsFile(results_file)

@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Literal
 
-from uniform_prior._analysis import import_analysis
+from uniform_prior._extras import import_extra
 
 Verdict = Literal["helps", "hurts", "no clear difference", "no verdict"]
 Pair = tuple[float, float]  # the setting's score and the baseline's
@@ -89,7 +89,7 @@ def _deviation(pairs: Sequence[Pair], mean: float) -> float:
 
 @lru_cache(maxsize=MOST_SEEDS)
 def _student(count: int, level: float) -> float:
-    return float(import_analysis("scipy.special").stdtrit(count - 1, level))
+    return float(import_extra("scipy.special", extra="analysis").stdtrit(count - 1, level))
 
 
 def _seeds_needed(mean: float, deviation: float, count: int, error_rate: float) -> int | None:

@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from uniform_prior._analysis import import_analysis
 from uniform_prior._checks import require
+from uniform_prior._extras import import_extra
 from uniform_prior.diagnostics.diagnosis import MEASURES, Curves, Diagnosis, diagnose, formatted
 from uniform_prior.diagnostics.spectra import FLOOR
 
@@ -28,7 +28,7 @@ def plot_diagnostics(features: Any) -> Figure:
         features: What `diagnose` returned, or a dict of such results by name. Features themselves may stand in
             their place, and are then diagnosed with the defaults.
     """
-    new_figure = import_analysis("matplotlib.figure").Figure
+    new_figure = import_extra("matplotlib.figure", extra="analysis").Figure
     named = features if isinstance(features, Mapping) else {"features": features}
     require(len(named) > 0, "features", features, "a diagnosis, or a dict with at least one")
     diagnoses = [value if isinstance(value, Diagnosis) else diagnose(value) for value in named.values()]
