@@ -84,8 +84,8 @@ def accuracy(model: nn.Module, split: data.ImageSet, device: torch.device) -> fl
 
 def hold_out(split: data.ImageSet) -> tuple[data.ImageSet, data.ImageSet]:
     """Nine tenths to train on and a tenth to validate, the same for every run. Convergence is judged on the tenth."""
-    order = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))
-    return split.take(order[len(split) // 10 :]), split.take(order[: len(split) // 10])
+    shuffled, tenth = split.sample(len(split)), len(split) // 10
+    return shuffled.take(slice(tenth, None)), shuffled.take(slice(tenth))
 
 
 def learning_rate(step: int, settings: Settings) -> float:

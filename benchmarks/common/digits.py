@@ -60,7 +60,7 @@ class Digits:
     def draw(cls, split: ImageSet, device: torch.device, *, count: int | None = None, seed: int = 0) -> Digits:
         """`count` images chosen by `seed`, or all."""
         if count is not None:
-            split = split.take(torch.randperm(len(split), generator=torch.Generator().manual_seed(seed))[:count])
+            split = split.sample(count, seed=seed)
         return cls(split.images.to(device), split.labels.to(device))
 
     def __len__(self) -> int:

@@ -24,6 +24,10 @@ class ImageSet:
         """The given images, with the same classes."""
         return ImageSet(self.images[indices], self.labels[indices], self.class_names)
 
+    def sample(self, count: int, *, seed: int = 0) -> ImageSet:
+        """At most `count` images, in an order that the seed decides."""
+        return self.take(torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))[:count])
+
     def with_classes(self, classes: Iterable[int]) -> ImageSet:
         """A copy of the given classes' images, relabelled from 0 in the order given."""
         kept = [int(label) for label in classes]

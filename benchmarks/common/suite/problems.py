@@ -40,14 +40,14 @@ class Problem:
 def digits(run: Run[Settings]) -> Problem:
     """LeNet at half its width, from one digit set to another."""
     source, target = run.data
-    shuffled = _sample(source["train"], SOURCE_DIGITS + VALIDATION_IMAGES, seed=run.seed)
+    shuffled = source["train"].sample(SOURCE_DIGITS + VALIDATION_IMAGES, seed=run.seed)
     encoder = nn.Sequential(
         *(nn.Conv2d(1, 10, 5), nn.MaxPool2d(2), nn.ReLU()),
         *(nn.Conv2d(10, 25, 5), nn.MaxPool2d(2), nn.ReLU()),
         *(nn.Flatten(), nn.Linear(400, 256), nn.ReLU()),
     )
     return _shifted_domain(
-        run, encoder, 256, shuffled, OTHER_HAND, lambda: _sample(target["test"], TEST_IMAGES), optical_digits()
+        run, encoder, 256, shuffled, OTHER_HAND, lambda: target["test"].sample(TEST_IMAGES), optical_digits()
     )
 
 
@@ -63,9 +63,9 @@ def distorted_cifar(run: Run[Settings]) -> Problem:
     return _shifted_domain(
         run,
         *_small_network(3),
-        _sample(cifar["train"], 8000),
+        cifar["train"].sample(8000),
         OTHER_CAMERA,
-        lambda: distorted(_sample(cifar["test"], TEST_IMAGES)),
+        lambda: distorted(cifar["test"].sample(TEST_IMAGES)),
     )
 
 
@@ -140,10 +140,6 @@ def _small_network(channels: int) -> tuple[nn.Module, int]:
         layers += [nn.Conv2d(channels, width, 3, 2, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU()]
         channels = width
     return nn.Sequential(*layers, nn.Flatten()), 4 * channels
-
-
-def _sample(split: ImageSet, count: int, *, seed: int = 0) -> ImageSet:
-    return split.take(torch.randperm(len(split), generator=torch.Generator().manual_seed(seed))[:count])
 
 
 def _shuffled_batches(split: ImageSet, run: Run[Settings]) -> Callable[[int], tuple[Tensor, Tensor]]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from common import data
 from common.dml.backbones import published_weights, random_weights
 from common.harness import Cell, Options, Run
 from common.meta.optimization import Descent, Schedule
+from common.optional_data import present
 from common.suite.methods import METHODS, Step
 from common.suite.problems import Problem, digits, distorted_cifar, few_shot
 from common.suite.retrieval import backbone_name, retrieval
@@ -53,7 +53,9 @@ def cells(options: Options, variants: Mapping[str, Any], *, scored: str, held_ou
         if task.held_out != held_out:
             continue
         size = 32 if smoke and task.problem is retrieval else task.size
-        used: list[Any] = [data.load(source, options.data, size=size) for source in task.sets]
+        used: list[Any] = list(present(task.sets, options, size=size).values())
+        if len(used) < len(task.sets):
+            continue
         if task.problem is retrieval:
             used.append((random_weights if smoke else published_weights)(backbone_name(smoke)))
         settings = Settings(task=name, steps=2 if smoke else task.steps, lr=task.lr, scored=scored, smoke=smoke)
