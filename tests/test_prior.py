@@ -15,6 +15,14 @@ def test_samples_follow_the_prior(prior):
     assert stats.kstest(prior.cdf(samples).flatten().numpy(), "uniform").pvalue > 0.01
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("prior", [Uniform(-1.0, 1.0), Uniform(0.3, 4.0), Normal(0.0, 1.0)], ids=str)
+def test_samples_are_the_icdf_of_the_seeds_levels(prior, dtype, device):
+    levels = torch.rand(30, 50, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(1))
+    torch.testing.assert_close(PriorSampler(prior, seed=1).sample_like(levels), prior.icdf(levels))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_gaussian_is_finite_at_both_ends(dtype):
     ends = torch.tensor([0.0, 1.0], dtype=dtype)

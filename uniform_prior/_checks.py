@@ -1,7 +1,7 @@
 """Checks on arguments."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 
 
@@ -20,6 +20,11 @@ def is_number(value: object) -> bool:
 def require(holds: bool, name: str, value: object, expected: str) -> None:
     if not holds:
         raise ValueError(f"{name} must be {expected}, but is {value!r}.")
+
+
+def require_betas(betas: object) -> None:
+    valid = isinstance(betas, Sequence) and len(betas) == 2 and all(is_number(b) and 0 <= b < 1 for b in betas)
+    require(valid, "betas", betas, "two numbers in [0, 1), such as (0.9, 0.999)")
 
 
 def require_state(state: Mapping[str, object], *, like: Mapping[str, object], owner: str) -> None:

@@ -38,7 +38,8 @@ def _precise(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def _real_tokens(mask: object, tokens: Tensor) -> Tensor:
+def _real_tokens(mask: object, tokens: Tensor) -> tuple[Tensor, bool]:
+    """Where the tokens are real, on the mask's device, and whether some row has none."""
     expected = tuple(tokens.shape[:2])
     if not isinstance(mask, Tensor) or mask.shape != expected:
         received = f"has shape {tuple(mask.shape)}" if isinstance(mask, Tensor) else f"is a {type(mask).__name__}"
@@ -46,9 +47,12 @@ def _real_tokens(mask: object, tokens: Tensor) -> Tensor:
             f"mask must be a tensor of shape (batch, tokens) = {expected}, but {received}. "
             "Where passes differ, give a list with one mask a pass."
         )
-    if not (((mask == 0) | (mask == 1)).all() & mask.any()):
+    real = mask == 1
+    # Read together: for a mask on a GPU, this is the one time that the host waits.
+    valid, all_rows = torch.stack([(real | (mask == 0)).all() & real.any(), real.any(1).all()]).tolist()
+    if not valid:
         raise MaskError("mask must hold 1 for real tokens, at least one, and 0 for padding. Pass the attention_mask.")
-    return mask.to(tokens.device, torch.bool)
+    return real, not all_rows
 
 
 @dataclass(frozen=True)
@@ -136,17 +140,20 @@ class Pooling:
         tokens = tokens.to(_precise(tokens))
         if mask is None:
             return tokens[:, 0] if self.pool == "cls" else tokens.mean(1)
-        real = _real_tokens(mask, tokens)
+        real, empty_rows = _real_tokens(mask, tokens)
+        # From pageable memory the copy is safe without waiting; `real` is never pinned.
+        real = real.to(tokens.device, non_blocking=real.is_cpu and tokens.is_cuda)
         if self.pool == "cls":
             real = real & (real.cumsum(1) == 1)  # the first real token, wherever the padding is
         counts = real.sum(1, keepdim=True)
-        means = (torch.where(real[..., None], tokens, 0).sum(1) / counts.clamp(min=1))[counts[:, 0] > 0]
-        if len(means) < len(tokens):
+        means = torch.where(real[..., None], tokens, 0).sum(1) / counts.clamp(min=1)
+        if empty_rows:
             warnings.warn(
                 "Some rows of the mask are all padding, and are left out. The mask must be 1 for real tokens: "
                 "invert one that marks the padding, as src_key_padding_mask does.",
                 stacklevel=2,
             )
+            return means[counts[:, 0] > 0]
         return means
 
     def _cannot_pool(self, features: Tensor) -> str:

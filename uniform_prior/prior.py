@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Uniform
 
 _REMEDY = "Pass a scalar torch.distributions object such as Uniform(-1.0, 1.0) or Normal(0.0, 1.0)."
 
@@ -36,11 +36,17 @@ class PriorSampler:
     prior: Distribution
     seed: int
 
-    @torch.no_grad()
     def sample_like(self, features: Tensor) -> Tensor:
-        generator = torch.Generator(features.device).manual_seed(self.seed)
-        levels = torch.rand(features.shape, generator=generator, dtype=features.dtype, device=features.device)
-        return self.prior.icdf(open_interval(levels)).to(features)
+        return self.fill(features.new_empty(features.shape))
+
+    def fill(self, samples: Tensor) -> Tensor:
+        """Overwrites a contiguous tensor with samples."""
+        generator = torch.Generator(samples.device).manual_seed(self.seed)
+        # The same numbers in one kernel. Bounds on a GPU could not be read without waiting for it.
+        if type(self.prior) is Uniform and self.prior.low.is_cpu and self.prior.high.is_cpu:
+            return samples.uniform_(self.prior.low.item(), self.prior.high.item(), generator=generator)
+        with torch.no_grad():
+            return samples.copy_(self.prior.icdf(open_interval(samples.uniform_(generator=generator))))
 
     @torch.no_grad()
     def quantiles_like(self, features: Tensor) -> Tensor:

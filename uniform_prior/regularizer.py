@@ -15,7 +15,7 @@ from uniform_prior._checks import is_integer, is_number, require
 from uniform_prior._distributed import rank, rows_of_all_ranks
 from uniform_prior.capture import Capture
 from uniform_prior.divergences.adversarial import Adversarial
-from uniform_prior.divergences.base import BatchDivergence, Divergence, Measurement
+from uniform_prior.divergences.base import BatchDivergence, Divergence, Measurement, Stat
 from uniform_prior.layout import Layout
 from uniform_prior.pooling import MaskError, Pool, Pooling
 from uniform_prior.prior import PriorSampler, check_prior
@@ -62,7 +62,7 @@ class UniformityRegularizer(nn.Module):
         self._pooling = Pooling(pool, Layout.of(layer))
         self._state = State(derive_seed(torch.initial_seed() if seed is None else int(seed)))
         self._shapes = Shapes()
-        self._stats: dict[str, Tensor] = {}
+        self._stats: dict[str, Stat] = {}
         self._last_features: Tensor | None = None
         # Last, so that a bad argument leaves no hook behind.
         self._capture = None if layer is None else Capture(layer, source, self._pooling)
@@ -90,7 +90,8 @@ class UniformityRegularizer(nn.Module):
             return torch.zeros((), device=None if like is None else like.device)
         self._check_call_site()
         pooled = self._pending(mask) if features is None else self._pool([self._pooling.reduce(features)], mask)
-        with torch.autocast(pooled.device.type, enabled=False):
+        device = pooled.device.type
+        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
             return self._loss(pooled)
 
     def paused(self) -> AbstractContextManager[None]:
@@ -108,7 +109,7 @@ class UniformityRegularizer(nn.Module):
             return {}
         spread = self._last_features.std(0, correction=0).mean()
         figures = {**self._stats, "feature_mean": self._last_features.mean(), "feature_std": spread}
-        return {name: float(value) for name, value in figures.items()}
+        return {name: float(value() if callable(value) else value) for name, value in figures.items()}
 
     def extra_repr(self) -> str:
         return f"weight={self.weight}, prior={self._prior!r}, divergence={self._divergence!r}"
@@ -160,7 +161,8 @@ class UniformityRegularizer(nn.Module):
                 stacklevel=2,
             )
         for tensor in state.learned.values():
-            features = features.to(torch.promote_types(features.dtype, tensor.dtype))
+            if tensor.dtype == torch.float64:
+                features = features.double()
         divergence, learned, stats = self._measure(features, state)
         # At weight 0 the model's graph is cut off: even zero gradients would wake an optimizer, and 0 * NaN is NaN.
         loss = self.weight * divergence if self.weight else divergence.new_zeros((), requires_grad=True).clone()
@@ -184,8 +186,9 @@ class UniformityRegularizer(nn.Module):
         return self._divergence.measure(features, prior, state.learned, state.steps)
 
     def _set_state(self, state: State) -> None:
+        if state.learned is not self._state.learned:
+            self._shapes.update({name: (tensor.shape, tensor.dtype) for name, tensor in state.learned.items()})
         self._state = state
-        self._shapes.update({name: (tensor.shape, tensor.dtype) for name, tensor in state.learned.items()})
 
     def __getattr__(self, name: str) -> Any:
         # torch.distributed.checkpoint looks up each key of a state dict as an attribute.

@@ -54,9 +54,10 @@ class State:
                 "load only states saved for it, and choose a pool= whose width does not follow the input's size."
             )
         learned = self.learned if self.width else divergence.initial_state(width, _generator(self.seed))
-        learned = {name: _beside(features, tensor) for name, tensor in learned.items()}
+        if not all(_is_beside(features, tensor) for tensor in learned.values()):
+            learned = {name: old.to(features.device, _dtype_beside(features, old)) for name, old in learned.items()}
         if self.shared_by_ranks or world_size() == 1:
-            return replace(self, width=width, learned=learned)
+            return self if learned is self.learned else replace(self, width=width, learned=learned)
         seed, steps = from_first_rank(torch.tensor([self.seed, self.steps], device=features.device)).tolist()
         learned = {name: from_first_rank(tensor) for name, tensor in learned.items()}
         return State(seed, width, steps, learned, shared_by_ranks=True)
@@ -110,9 +111,13 @@ def _generator(seed: int) -> torch.Generator:
     return torch.Generator("cpu").manual_seed(seed)
 
 
-def _beside(features: Tensor, tensor: Tensor) -> Tensor:
-    widen = tensor.is_floating_point() and tensor.dim() > 0
-    return tensor.to(features.device, torch.promote_types(tensor.dtype, features.dtype) if widen else tensor.dtype)
+def _is_beside(features: Tensor, tensor: Tensor) -> bool:
+    return tensor.device == features.device and tensor.dtype == _dtype_beside(features, tensor)
+
+
+def _dtype_beside(features: Tensor, tensor: Tensor) -> torch.dtype:
+    widen = tensor.dtype != features.dtype and tensor.dtype.is_floating_point and tensor.ndim > 0
+    return torch.promote_types(tensor.dtype, features.dtype) if widen else tensor.dtype
 
 
 def _counter(tensors: Mapping[str, object], name: str) -> int:

@@ -1,12 +1,15 @@
-from itertools import pairwise
+import copy
+import pickle
 
 import pytest
 import torch
 from scipy import stats
 from torch import nn
+from torch.autograd import forward_ad
 from torch.distributions import Normal, Uniform
 
-from support import assert_identical
+from common.speed.plain import PlainAdversarial
+from support import assert_identical, assert_same_state, regularizer
 from uniform_prior import Adversarial, UniformityRegularizer
 
 
@@ -21,59 +24,96 @@ class RecordedPrior:
         return self.samples
 
 
-def naive_discriminator(settings, width, weights):
-    activation = {"relu": nn.ReLU, "leaky_relu": nn.LeakyReLU}[settings.activation]
-    layers = []
-    for fan_in, fan_out in pairwise([settings.chunk or width, *settings.hidden]):
-        layers += [nn.Linear(fan_in, fan_out), activation()]
-    network = nn.Sequential(*layers, nn.Linear(settings.hidden[-1], 1), nn.Sigmoid()).double()
-    nn.utils.vector_to_parameters(weights.clone(), network.parameters())
-    return network
+def twins(settings, dtype=torch.float64):
+    """Our regularizer and the plain transcription, with the same discriminator and the same prior samples."""
+    prior, like = RecordedPrior(), torch.randn(9, 12, dtype=dtype, requires_grad=True)
+    reg = UniformityRegularizer(weight=0.3, prior=prior, divergence=settings)
+    reg(like)
+    start = reg.state_dict()
+    for name in ("steps", "adam_mean", "adam_variance", "adam_steps"):
+        start[name].zero_()
+    reg.load_state_dict(start)
+    plain = PlainAdversarial(settings, like, lambda _: prior.samples)
+    nn.utils.vector_to_parameters(start["discriminator"], plain.discriminator.parameters())
+    return reg, plain
 
 
+@pytest.mark.parametrize(
+    ("dtype", "close"),
+    [(torch.float64, {"rtol": 1e-9, "atol": 1e-12}), (torch.float32, {"rtol": 1e-4, "atol": 1e-5})],
+    ids=["float64", "float32"],
+)
 @pytest.mark.parametrize(
     "settings",
     [
         Adversarial(),
         Adversarial(saturating=True, lr=1e-2),
         Adversarial(hidden=(7, 5, 3), lr=1e-2, betas=(0.3, 0.9)),
+        Adversarial(hidden=(), lr=1e-2),
         Adversarial(chunk=4, update_every=3, betas=(0.5, 0.999), lr=1e-2),
         Adversarial(tanh=True, activation="leaky_relu", lr=1e-3),
     ],
-    ids=["paper", "printed", "sized", "authors", "urm"],
+    ids=["paper", "printed", "sized", "linear", "authors", "urm"],
 )
-def test_losses_gradients_and_updates_follow_the_equations(settings):
-    prior = RecordedPrior()
-    reg = UniformityRegularizer(weight=0.3, prior=prior, divergence=settings)
-    reg(torch.randn(9, 12, dtype=torch.float64, requires_grad=True))
-    start = reg.state_dict()
-    for name in ("steps", "adam_mean", "adam_variance", "adam_steps"):
-        start[name].zero_()
-    reg.load_state_dict(start)
-    D = naive_discriminator(settings, 12, start["discriminator"])
-    optimizer = torch.optim.Adam(D.parameters(), lr=settings.lr, betas=settings.betas)
-
-    for step in range(8):
-        features = torch.randn(9, 12, dtype=torch.float64, requires_grad=True)
+def test_losses_gradients_and_updates_follow_the_equations(settings, dtype, close):
+    reg, plain = twins(settings, dtype)
+    for _ in range(8):
+        features = torch.randn(9, 12, dtype=dtype, requires_grad=True)
         loss = reg(features)
-
-        z = features.tanh() if settings.tanh else features
-        z = torch.cat(z.split(settings.chunk or 12, dim=1))
-        expected = 0.3 * (torch.log(1 - D(z)) if settings.saturating else -torch.log(D(z))).mean()  # Eq. 5
-        close = {"rtol": 1e-9, "atol": 1e-12}
+        before = copy.deepcopy(plain.discriminator)
+        expected, objective = plain.backward(features, weight=0.3)
         torch.testing.assert_close(loss, expected, **close)
-        torch.testing.assert_close(*(torch.autograd.grad(value, features) for value in (loss, expected)), **close)
+        torch.testing.assert_close(torch.autograd.grad(loss, features)[0], features.grad, **close)
 
-        if step % settings.update_every == 0:
-            objective = torch.log(1 - D(z.detach())).mean() + torch.log(D(prior.samples)).mean()  # Eq. 4
-            right = torch.cat([D(z) < 0.5, D(prior.samples) >= 0.5]).double().mean()
-            assert reg.stats()["discriminator_loss"] == pytest.approx(-objective.item())
-            assert reg.stats()["discriminator_accuracy"] == pytest.approx(right.item())
-            optimizer.zero_grad()
-            (-objective).backward()
-            optimizer.step()
-        weights = nn.utils.parameters_to_vector(D.parameters())
+        if objective is not None:
+            z = (features.tanh() if settings.tanh else features).reshape(-1, settings.chunk or 12)
+            right = torch.cat([before(z) < 0.5, before(plain.prior(z)) >= 0.5]).double().mean()
+            figures = {"discriminator_loss": -objective.item(), "discriminator_accuracy": right.item()}
+        assert {name: reg.stats()[name] for name in figures} == pytest.approx(figures)
+        weights = nn.utils.parameters_to_vector(plain.discriminator.parameters())
         torch.testing.assert_close(reg.state_dict()["discriminator"], weights, **close)
+
+
+@pytest.mark.parametrize("settings", [Adversarial(), Adversarial(hidden=(), tanh=True)], ids=["paper", "linear"])
+def test_second_and_forward_mode_derivatives_equal_autograds(settings):
+    features, direction = torch.randn(2, 9, 12, dtype=torch.float64).requires_grad_()
+    reg, plain = twins(settings)
+    twin = copy.deepcopy(reg)
+    losses = reg(features), -0.3 * plain.discriminator(features.tanh() if settings.tanh else features).log().mean()
+    slopes = [(torch.autograd.grad(loss, features, create_graph=True)[0] * direction).sum() for loss in losses]
+    curvatures = [torch.autograd.grad(slope, features)[0] for slope in slopes]
+    torch.testing.assert_close(*curvatures, rtol=1e-9, atol=1e-14)
+    assert curvatures[0].abs().max() > 1e-7
+    with forward_ad.dual_level():
+        torch.testing.assert_close(
+            forward_ad.unpack_dual(twin(forward_ad.make_dual(features, direction)))[1], slopes[1]
+        )
+
+
+@pytest.mark.parametrize("hidden", [(), (16,)])
+def test_a_loss_keeps_its_gradient_while_the_discriminator_learns_on(hidden):
+    late, prompt = (regularizer(divergence=Adversarial(hidden=hidden, lr=0.1)) for _ in range(2))
+    batches = torch.randn(3, 6, 8, requires_grad=True)
+    sum(late(features) for features in batches).backward()
+    assert_identical(batches.grad, sum(torch.autograd.grad(prompt(features), batches)[0] for features in batches))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda reg: pickle.loads(pickle.dumps(reg))])
+def test_a_copy_learns_on_its_own(duplicate):
+    reg, batches = regularizer(), torch.randn(3, 6, 8, requires_grad=True)
+    reg(batches[0])
+    twin, saved = duplicate(reg), reg.state_dict()
+    assert twin.stats() == reg.stats()
+    losses = [reg(features) for features in batches]
+    assert_identical(twin.state_dict(), saved)
+    assert_identical([twin(features) for features in batches], losses)
+    assert_same_state(twin, reg)
+
+
+def test_a_seed_gives_the_losses_that_published_runs_had():
+    reg, features = regularizer(), torch.linspace(-1, 2, 48).view(6, 8).requires_grad_()
+    losses = [reg(features).item() for _ in range(30)]
+    assert losses[::10] == pytest.approx([1.641822, 2.217409, 4.509029], rel=1e-4)
 
 
 def test_the_default_is_the_papers():

@@ -28,6 +28,18 @@ def test_after_the_first_call_the_host_never_waits_for_the_gpu():
     assert_identical(torch.cuda.get_rng_state(), random_state)
 
 
+def test_a_mask_on_the_cpu_does_not_make_the_host_wait():
+    tokens, mask = torch.randn(4, 5, 8, device="cuda", requires_grad=True), torch.ones(4, 5).tril()
+    reg, twin = regularizer(), regularizer()
+    assert_identical(reg(tokens, mask=mask), twin(tokens, mask=mask.cuda()))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = reg(tokens, mask=mask)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_identical(loss, twin(tokens, mask=mask.cuda()))
+
+
 def test_a_resumed_run_continues_bit_for_bit_and_may_move_to_the_cpu():
     batches = torch.randn(4, 16, 8, device="cuda", requires_grad=True)
     unbroken, resumed = regularizer(), regularizer(seed=1)

@@ -2,25 +2,34 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.optim.adam import adam
 
-from uniform_prior._checks import is_count, is_number, require
-from uniform_prior._distributed import average_over_ranks
+from uniform_prior._checks import is_count, is_number, require, require_betas
+from uniform_prior.divergences._discriminator import LEAKS, Discriminator
 from uniform_prior.divergences.base import Divergence, Measurement
 from uniform_prior.prior import PriorSampler
 
-_ACTIVATIONS = {"relu": F.relu, "leaky_relu": F.leaky_relu}
 
-
-def discriminator_loss(feature_logits: Tensor, prior_logits: Tensor) -> Tensor:
-    """Eq. 4, negated: -E[log(1 - D(z))] - E[log D(z~)], where D is the sigmoid of the logit."""
+def discriminator_loss(logits: Tensor) -> Tensor:
+    """Eq. 4, negated: -E[log(1 - D(z))] - E[log D(z~)]. D is the sigmoid of the logits: of z, then of as many z~."""
+    feature_logits, prior_logits = logits.chunk(2)
     return F.softplus(feature_logits).mean() + F.softplus(-prior_logits).mean()
+
+
+def discriminator_loss_by_logit(logits: Tensor) -> Tensor:
+    """Its derivative by each logit: D(z) / n, then -(1 - D(z~)) / n."""
+    rows = logits.shape[0] // 2
+    derivatives = logits.clone()
+    by_prior_logit = derivatives[rows:].neg_()  # 1 - sigmoid(x) would round to 0 long before sigmoid(-x) does
+    derivatives.sigmoid_().div_(rows)
+    by_prior_logit.neg_()
+    return derivatives
 
 
 def saturating_loss(feature_logits: Tensor) -> Tensor:
@@ -63,11 +72,9 @@ class Adversarial(Divergence):
     def __post_init__(self) -> None:
         hidden_ok = isinstance(self.hidden, tuple | list) and all(map(is_count, self.hidden))
         require(hidden_ok, "hidden", self.hidden, "a tuple of positive layer widths, such as (100, 100)")
-        require(self.activation in tuple(_ACTIVATIONS), "activation", self.activation, '"relu" or "leaky_relu"')
+        require(self.activation in tuple(LEAKS), "activation", self.activation, '"relu" or "leaky_relu"')
         require(is_number(self.lr) and self.lr > 0, "lr", self.lr, "a positive, finite number, such as 1e-5")
-        betas_ok = isinstance(self.betas, tuple | list) and len(self.betas) == 2
-        betas_ok = betas_ok and all(is_number(beta) and 0 <= beta < 1 for beta in self.betas)
-        require(betas_ok, "betas", self.betas, "two numbers in [0, 1), such as (0.9, 0.999)")
+        require_betas(self.betas)
         require(self.chunk is None or is_count(self.chunk), "chunk", self.chunk, "a positive integer or None")
         require(is_count(self.update_every), "update_every", self.update_every, "a positive integer")
         require(isinstance(self.saturating, bool), "saturating", self.saturating, "True or False")
@@ -102,51 +109,31 @@ class Adversarial(Divergence):
             features = features.tanh()
         if self.chunk:
             features = features.reshape(-1, self.chunk)
-        logits = self._logits(features, state["discriminator"])
+        if not isinstance(state, Discriminator):
+            state = Discriminator(state, (features.shape[1], *self.hidden, 1), LEAKS[self.activation])
+        updating = step % self.update_every == 0
+        scored = state.run(_above_prior_samples(features.detach(), prior) if updating else features.detach())
+        logits = state.logits_of(features, scored)
         loss = saturating_loss(logits) if self.saturating else non_saturating_loss(logits)
-        if step % self.update_every:
+        if not updating:
             return Measurement(loss, state, {})
 
-        weights = state["discriminator"].detach().requires_grad_()
-        both = torch.cat([features.detach(), prior.sample_like(features)])
-        feature_logits, prior_logits = self._logits(both, weights).chunk(2)
-        critic_loss = discriminator_loss(feature_logits, prior_logits)
-        (gradient,) = torch.autograd.grad(critic_loss, weights)
+        state.learn(scored, discriminator_loss_by_logit(scored.logits), self.lr, self.betas)
         stats = {
-            "discriminator_loss": critic_loss.detach(),
-            "discriminator_accuracy": torch.cat([feature_logits < 0, prior_logits >= 0]).float().mean(),
+            "discriminator_loss": partial(discriminator_loss, scored.logits),
+            "discriminator_accuracy": partial(_accuracy, scored.logits),
         }
-        return Measurement(loss, self._adam_step(state, average_over_ranks(gradient)), stats)
+        return Measurement(loss, state, stats)
 
-    def _logits(self, points: Tensor, weights: Tensor) -> Tensor:
-        shapes = list(pairwise((points.shape[1], *self.hidden, 1)))
-        pieces = iter(weights.split([size for fan_in, fan_out in shapes for size in (fan_out * fan_in, fan_out)]))
-        for depth, (fan_in, fan_out) in enumerate(shapes):
-            if depth:
-                points = _ACTIVATIONS[self.activation](points)  # type: ignore[operator]
-            points = F.linear(points, next(pieces).view(fan_out, fan_in), next(pieces))
-        return points.squeeze(1)
 
-    def _adam_step(self, state: dict[str, Tensor], gradient: Tensor) -> dict[str, Tensor]:
-        weights, mean, variance = (state[name].clone() for name in ("discriminator", "adam_mean", "adam_variance"))
-        steps = state["adam_steps"].to(torch.float32, copy=True)
-        # Adam stores the square, so that must be finite too. The kernel skips the step: the host need not wait.
-        overflowed = ~gradient.dot(gradient).isfinite()
-        adam(
-            [weights],
-            [gradient],
-            [mean],
-            [variance],
-            [],
-            [steps],
-            fused=True,
-            found_inf=overflowed.float(),
-            lr=self.lr,
-            beta1=self.betas[0],
-            beta2=self.betas[1],
-            eps=1e-8,
-            weight_decay=0.0,
-            amsgrad=False,
-            maximize=False,
-        )
-        return {**state, "discriminator": weights, "adam_mean": mean, "adam_variance": variance, "adam_steps": steps}
+def _above_prior_samples(features: Tensor, prior: PriorSampler) -> Tensor:
+    rows, width = features.shape
+    points = features.new_empty((2 * rows, width))
+    points[:rows] = features
+    prior.fill(points[rows:])
+    return points
+
+
+def _accuracy(logits: Tensor) -> Tensor:
+    feature_logits, prior_logits = logits.chunk(2)
+    return torch.cat([feature_logits < 0, prior_logits >= 0]).float().mean()

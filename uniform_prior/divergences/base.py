@@ -1,6 +1,7 @@
 """What the regularizer asks of a divergence."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,11 +11,14 @@ from torch import Tensor
 from uniform_prior._checks import require
 from uniform_prior.prior import PriorSampler
 
+#: A figure for `reg.stats()`, or a picklable function that works it out only when that is called.
+Stat = Tensor | Callable[[], Tensor]
+
 
 class Measurement(NamedTuple):
     loss: Tensor
     state: dict[str, Tensor]
-    stats: dict[str, Tensor]
+    stats: Mapping[str, Stat]
 
 
 class Divergence(ABC):
@@ -29,7 +33,7 @@ class Divergence(ABC):
 
     @abstractmethod
     def measure(self, features: Tensor, prior: PriorSampler, state: dict[str, Tensor], step: int) -> Measurement:
-        """The loss on (batch, width) features, and the next state. Never modifies `state`: graphs may hold it."""
+        """The loss on (batch, width) features, and the next state, which may be `state` changed in place."""
 
 
 @dataclass(frozen=True, kw_only=True)
