@@ -4,86 +4,118 @@ from math import factorial
 
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import jensenshannon
 from torch import nn
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
+from common.speed.search_plain import plain_search
 from task_support import classifier, encoder, images
 from uniform_prior.tasks import DivergentSearch, chance_of_distinct_classes
 from uniform_prior.tasks.archive import Archive
 from uniform_prior.tasks.balance import balanced_log_probabilities, most_confident
 from uniform_prior.tasks.mutation import mutate, sensitivity
-from uniform_prior.tasks.search import Search, jensen_shannon
+from uniform_prior.tasks.search import jensen_shannon, search
 
 
 def generators(*seeds):
     return [torch.Generator().manual_seed(seed) for seed in seeds]
 
 
-def naive_mutation(model, x, noise):
-    squares = 0
-    for output in range(3):
-        gradients = torch.autograd.grad(model(x)[:, output].sum(), list(model.parameters()))
-        squares += parameters_to_vector(gradients) ** 2
-    scale = torch.tensor([1.0 if s == 0 else max(s, 0.01) for s in squares.sqrt().tolist()], dtype=torch.float64)
-    teacher, sigma = copy.deepcopy(model), 1e-3
-    while torch.equal(teacher(x).argmax(1), model(x).argmax(1)):
-        change = (sigma * noise / scale).clamp(-0.2, 0.2)
-        vector_to_parameters(parameters_to_vector(model.parameters()).detach() + change, teacher.parameters())
-        sigma *= 2
-    return teacher
+CUDA = pytest.mark.cuda
 
 
-def naive_search(model, x, generator, steps=20):
-    """Sections 3.1 and 3.2 as printed, on three plain modules."""
-    noise = torch.randn(len(parameters_to_vector(model.parameters())), generator=generator).double()
-    kept = torch.rand(steps, len(x), 32, generator=generator) >= 0.5
-    teacher, archive, robust = naive_mutation(model, x, noise), copy.deepcopy(model), copy.deepcopy(model)
-    teacher_adam = torch.optim.Adam(teacher.parameters(), 1e-3)
-    index_adam = torch.optim.Adam(archive[-1].parameters(), 1e-3, betas=(0.0, 0.999))
-    robust_adam = torch.optim.Adam(robust.parameters(), 1e-3, betas=(0.0, 0.999))
-
-    def minimise(adam, loss):
-        adam.zero_grad()
-        loss.backward()
-        adam.step()
-
-    for step in range(steps):
-        minimise(index_adam, F.cross_entropy(archive(x), teacher(x).argmax(1)))
-        minimise(robust_adam, F.cross_entropy(robust(x), teacher[-1](2 * kept[step] * teacher[:-1](x)).argmax(1)))
-        p, q = archive(x).softmax(1).detach(), teacher(x).softmax(1)
-        m = (p + q) / 2
-        minimise(teacher_adam, -(0.5 * p * (p / m).log() + 0.5 * q * (q / m).log()).sum(1).mean())
-    robustness, novelty = ((net(x).argmax(1) == teacher(x).argmax(1)).double().mean() for net in (robust, archive))
-    return teacher(x).log_softmax(1).detach(), float(robustness - novelty)
+def archive_of(model, x, *, vectorized):
+    archive = Archive(model, x, ways=3)
+    archive.choose_paths(x.to(archive.body), vectorize=vectorized)
+    assert archive.vectorized == vectorized
+    return archive
 
 
-@pytest.mark.parametrize("vectorized", [False, True])
-def test_the_literal_search_equals_a_transcription_of_the_equations(vectorized):
-    model, x = classifier().double(), images(80).double().view(2, 40, 1, 6, 6)
-    archive = Archive(model, x[0], ways=3)
-    archive.vectorized = vectorized
-    found = Search(DivergentSearch.literal(), archive, x, generators(1, 2)).run()
+def two_layers():
+    first = nn.Conv2d(1, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.ReLU()
+    return nn.Sequential(*first, nn.Conv2d(4, 8, 3, stride=2, bias=False), *classifier()[1:])
+
+
+@pytest.mark.parametrize(
+    ("device", "vectorized"), [("cpu", False), ("cpu", True), pytest.param("cuda", True, marks=CUDA)]
+)
+@pytest.mark.parametrize("repaired", [False, True])
+def test_the_search_equals_a_transcription_of_the_equations(device, vectorized, repaired):
+    model, x = two_layers().double(), images(80).double().view(2, 40, 1, 6, 6)
+    archive = archive_of(copy.deepcopy(model).to(device), x[0], vectorized=vectorized)
+    assert archive.channels_last
+    found = search(DivergentSearch() if repaired else DivergentSearch.literal(), archive, x, generators(1, 2))
     assert found.values.any()
     for task, generator in enumerate(generators(1, 2)):
-        scores, value = naive_search(model, x[task], generator)
-        torch.testing.assert_close(found.scores[task], scores)
+        scores, value = plain_search(model, x[task], generator, repaired=repaired)
+        torch.testing.assert_close(found.scores[task].cpu(), scores, rtol=1e-6, atol=1e-6)
         assert float(found.values[task]) == pytest.approx(value, abs=1e-6)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
 @pytest.mark.parametrize("make_model", [classifier, encoder])
 def test_tasks_searched_at_once_equal_tasks_searched_alone(device, make_model):
     model, x, settings = make_model().double(), images(60).view(2, 30, 1, 6, 6), DivergentSearch(steps=5)
-    alone = Search(settings, Archive(model, x[0], ways=3), x[1:], generators(2)).run()
-    archive = Archive(model.to(device), x[0], ways=3)
-    assert archive.vectorized == (device == "cuda")
-    archive.vectorized = True
-    together = Search(settings, archive, x, generators(1, 2)).run()
+    alone = search(settings, Archive(model, x[0], ways=3), x[1:], generators(2))
+    together = search(settings, archive_of(model.to(device), x[0], vectorized=True), x, generators(1, 2))
     torch.testing.assert_close([part[1:].cpu() for part in together], list(alone), rtol=1e-5, atol=1e-5)
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+AWKWARD = {
+    "view": (lambda x: x.view(len(x), -1), True, False),
+    "raw memory": (lambda x: x.as_strided((len(x), 32), (32, 1)), None, False),
+    "control flow": (lambda x: (x if x.sum() > 0 else -x).flatten(1), False, True),
+    "waits for the GPU": (lambda x: x.flatten(1) * torch.tensor([2.0], device=x.device), True, True),
+    "reads host memory": (lambda x: x.flatten(1) * torch.tensor([2.0]).to(x.device, non_blocking=True), True, True),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
+@pytest.mark.parametrize("kind", AWKWARD)
+def test_a_model_that_a_fast_path_cannot_run_gets_the_same_search(device, kind):
+    function, vectorized, channels_last = AWKWARD[kind]
+    model = nn.Sequential(*encoder()[:-1], Applying(function), nn.Linear(32, 3)).double()
+    x = images(60).double().view(2, 30, 1, 6, 6)
+    archive = Archive(copy.deepcopy(model).to(device), x[0], ways=3)
+    archive.choose_paths(x[0].to(device), vectorize=True)
+    assert archive.channels_last == channels_last
+    assert vectorized in (None, archive.vectorized)
+    found = search(DivergentSearch(steps=4), archive, x, generators(1, 2))
+    expected, _ = plain_search(model, x[1], *generators(2), steps=4)
+    torch.testing.assert_close(found.scores[1].cpu(), expected, rtol=1e-6, atol=1e-6)
+    assert torch.rand(2, device=device).isfinite().all()  # a broken recording would leave the generator unusable
+
+
+def test_a_convolution_that_crashes_in_channels_last_is_spared_it():
+    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Conv2d(4, 8, 1, stride=2))
+    assert not Archive(model, images(4), ways=3).channels_last
+
+
+@CUDA
+def test_on_a_gpu_the_search_replays_graphs_and_never_waits_and_its_memory_stays_level():
+    model, x, passes, reserved = two_layers().cuda(), images(60).view(2, 30, 1, 6, 6), [], []
+    model.register_forward_hook(lambda *_: passes.append(None))
+    archive = Archive(model, x[0], ways=3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(6):
+            passes.clear()
+            search(DivergentSearch(), archive, x, generators(1, 2))
+            reserved.append(torch.cuda.memory_reserved())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(passes) == 9  # of 67: the first, the last two, and a rehearsal and a recording of what repeats
+    assert reserved[-1] == reserved[2]
 
 
 def test_the_teacher_moves_away_from_the_archive():
@@ -91,7 +123,7 @@ def test_the_teacher_moves_away_from_the_archive():
     archive = Archive(model, x[0], ways=3)
     recalled = model(x[0]).log_softmax(1).detach()[None]
     start, end = (
-        jensen_shannon(recalled, Search(settings, archive, x, generators(0)).run().scores)
+        jensen_shannon(recalled, search(settings, archive, x, generators(0)).scores)
         for settings in (DivergentSearch(steps=steps, quality=False, index_lr=1e-9) for steps in (0, 20))
     )
     assert end > 1.2 * start
@@ -117,16 +149,6 @@ def test_the_archive_predicts_as_the_model_does(make_model):
     torch.testing.assert_close(logits[0].log_softmax(1), model(x).log_softmax(1))
 
 
-def test_a_model_that_vmap_cannot_run_is_noticed():
-    class Branching(nn.Linear):
-        def forward(self, x):
-            return super().forward(x if x.sum() > 0 else -x)
-
-    x = images(4)
-    assert Archive(classifier(), x, ways=3)._can_vectorize(x)
-    assert not Archive(nn.Sequential(nn.Flatten(), Branching(36, 3)), x, ways=3)._can_vectorize(x)
-
-
 def test_jensen_shannon_equals_scipys():
     p, q = torch.randn(2, 1, 7, 4, dtype=torch.float64).mul(3).softmax(-1)
     assert float(jensen_shannon(p.log(), q.log())) == pytest.approx((jensenshannon(p[0], q[0], axis=1) ** 2).mean())
@@ -139,8 +161,9 @@ def test_sensitivities_of_zero_and_near_zero_are_replaced():
 
 
 def test_each_task_gets_the_first_sigma_that_changes_a_prediction_and_changes_are_clipped():
-    weights = torch.tensor([[0.003, 0.0], [0.1, 0.0], [5.0, 0.0]])
-    mutated, changed = mutate(weights, torch.tensor([[0.0, 1.0]] * 3), lambda w: w[:, None])
+    weights = torch.tensor([[0.003, 0.0], [0.1, 0.0], [5.0, 0.0]], requires_grad=True)
+    noise = torch.tensor([[0.0, 1.0]] * 3)
+    mutated, changed = mutate(weights, weights[:, None], noise, lambda w: w[:, None], lambda step: step)
     assert mutated[:, 1].tolist() == pytest.approx([0.004, 0.128, 0.2])
     assert changed.tolist() == [True, True, False]
 
@@ -179,8 +202,9 @@ def test_the_chance_equals_equation_11(c, m, n):
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-def test_a_channels_last_model_stays_so_in_the_search(channels):
-    model = torch.nn.Conv2d(channels, 4, 3).to(memory_format=torch.channels_last)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_convolutions_run_in_channels_last(channels, layout):
+    model = torch.nn.Conv2d(channels, 4, 3).to(memory_format=layout)
     pool, outputs = torch.rand(1, 4, channels, 6, 6), []
     model.register_forward_hook(lambda _, __, output: outputs.append(output))
     archive = Archive(model, pool[0], ways=3)

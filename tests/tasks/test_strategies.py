@@ -4,7 +4,7 @@ import torch
 from task_support import classifier, images, positions
 from uniform_prior.tasks import DivergentSearch, DivergentTaskSampler, FixedRandomLabels, RandomLabels, Umtra
 from uniform_prior.tasks.archive import Archive
-from uniform_prior.tasks.search import Search
+from uniform_prior.tasks.search import search
 from uniform_prior.tasks.strategies.base import Rejection, Strategy
 
 
@@ -96,7 +96,7 @@ def test_on_wide_features_tasks_keep_their_value_only_with_the_slower_index():
         layers = torch.nn.Flatten(), torch.nn.Linear(144, 2048), torch.nn.BatchNorm1d(2048), torch.nn.ReLU()
         pools, generators = torch.rand(5, 60, 1, 12, 12), [torch.Generator().manual_seed(seed) for seed in range(5)]
         archive = Archive(torch.nn.Sequential(*layers), pools[0, :4], ways=5)
-        return Search(strategy, archive, pools, generators).run().values.mean().item()
+        return search(strategy, archive, pools, generators).values.mean().item()
 
     assert mean_value(DivergentSearch(index_lr=1e-3)) == pytest.approx(0.0, abs=0.05)
     assert mean_value(DivergentSearch()) == pytest.approx(0.7, abs=0.1)

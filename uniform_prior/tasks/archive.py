@@ -11,6 +11,10 @@ from uniform_prior._copying import copy_without_graphs
 from uniform_prior._wrappers import without_wrappers
 from uniform_prior.tasks.head import find_head
 from uniform_prior.tasks.outline import outline
+from uniform_prior.tasks.randomness import borrowed_global_state
+from uniform_prior.tasks.replay import Recorder
+
+_ROUNDING = 0.1  # generous, for TF32 and batch norm on a few images; a misread layout is off by about 1
 
 
 class Archive:
@@ -23,6 +27,8 @@ class Archive:
         body: The weights θ of all but the head.
         head: The weights θ_fc of the head, or None if the model is a plain encoder.
         vectorized: Whether tasks run at once under `vmap`, which pays on a GPU, or one after the other.
+        channels_last: Whether images enter in that layout, which convolutions hand on and are faster in.
+        recorder: Of CUDA graphs, where tasks run at once on such a device.
     """
 
     def __init__(self, model: nn.Module, example: Tensor, *, ways: int, encoder: bool = False) -> None:
@@ -35,7 +41,20 @@ class Archive:
         in_head = set() if self._head is None else set(self._head.parameters())
         self._parameters = {name: p for name, p in self._model.named_parameters() if p not in in_head}
         self.body, self.head = self.flatten(dict(self._model.named_parameters()))
-        self.vectorized = self.device.type != "cpu" and self._can_vectorize(example)
+        self.choose_paths(example, vectorize=self.device.type != "cpu")
+
+    def choose_paths(self, example: Tensor, *, vectorize: bool) -> None:
+        """Takes each fast path on which the model runs, forward and backward, and gives the same features."""
+        self.vectorized = self.channels_last = False
+        with torch.no_grad():
+            expected = self._features(self.body, example)
+        if vectorize:
+            self.vectorized = True
+            self.vectorized = self._reproduces(expected, example)
+        if example.dim() == 4 and _suits_channels_last(self._model):
+            self.channels_last = True
+            self.channels_last = self._reproduces(expected, example)
+        self.recorder = Recorder(self.device) if self.vectorized and self.device.type == "cuda" else None
 
     @torch.no_grad()
     def follow(self, model: nn.Module) -> None:
@@ -57,16 +76,18 @@ class Archive:
         return body, torch.cat([weight.flatten(), bias]).detach()
 
     def random_head(self, generator: torch.Generator) -> Tensor:
-        """Glorot's initialization, as in Reptile."""
+        """Glorot's initialization, as in Reptile. On the CPU."""
         weight = torch.rand(self.ways * self.width, generator=generator, device="cpu") * 2 - 1
         weight *= math.sqrt(6 / (self.ways + self.width))
-        return torch.cat([weight, weight.new_zeros(self.ways)]).to(self.device, self.dtype)
+        return torch.cat([weight, weight.new_zeros(self.ways)])
 
     def features(self, bodies: Tensor, images: Tensor) -> Tensor:
         """(tasks, count) and (tasks, images, ...) to (tasks, images, width)."""
+        if len(images) == 1:
+            return self._features(bodies.squeeze(0), self._arranged(images)[0])[None]
         if self.vectorized:
-            return vmap(self._features)(bodies, images)
-        return torch.stack([self._features(*task) for task in zip(bodies, images, strict=True)])
+            return vmap(self._features)(bodies, self._arranged(images))
+        return torch.cat([self.features(*task) for task in zip(bodies.split(1), images.split(1), strict=True)])
 
     def logits(self, heads: Tensor, features: Tensor) -> Tensor:
         """(tasks, count) and (tasks, images, width) to (tasks, images, ways)."""
@@ -83,12 +104,24 @@ class Archive:
             functional_call(self._model, weights, (images,))
         return entering[-1]
 
-    def _can_vectorize(self, example: Tensor) -> bool:
+    def _arranged(self, images: Tensor) -> Tensor:
+        """`vmap` makes the tasks the groups of one convolution, so they lie beside the channels."""
+        if not self.channels_last:
+            return images
+        order = (0, 1, 3, 4, 2) if len(images) == 1 else (1, 3, 4, 0, 2)
+        return torch.empty_permuted(images.shape, order, dtype=images.dtype, device=images.device).copy_(images)
+
+    @torch.enable_grad()
+    def _reproduces(self, expected: Tensor, example: Tensor) -> bool:
+        bodies = self.body.repeat(2, 1).requires_grad_()
         try:
-            vmap(self._features)(self.body.expand(2, -1), example.expand(2, *example.shape))
-        except RuntimeError:  # control flow on values, or an operation that vmap lacks
+            for tasks in (1, 2) if self.vectorized else (1,):
+                found = self.features(bodies[:tasks], example.expand(tasks, *example.shape))
+                if found.requires_grad:
+                    torch.autograd.grad(found.square().sum(), bodies)
+        except RuntimeError:  # `view` on channels last; under vmap, control flow on values or a missing operation
             return False
-        return True
+        return bool((found[-1] - expected).norm() <= _ROUNDING * expected.norm())
 
 
 class ArchiveKeeper:
@@ -103,11 +136,22 @@ class ArchiveKeeper:
             if self._kept is not None and self._kept[0] == key:
                 self._kept[1].follow(model)
             else:
-                self._kept = key, Archive(model, example, ways=ways, encoder=encoder)
+                with borrowed_global_state(0), torch.autocast(_device_type(model), enabled=False):
+                    self._kept = key, Archive(model, example, ways=ways, encoder=encoder)
         return self._kept[1]
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
+
+
+def _device_type(model: nn.Module) -> str:
+    return next((parameter.device.type for parameter in model.parameters()), "cpu")
+
+
+def _suits_channels_last(model: nn.Module) -> bool:
+    """Not with a 1x1 convolution on under 8 channels: if it is strided, torch 2.14 crashes the process on a CPU."""
+    kernels = [parameter.shape for parameter in model.parameters() if parameter.dim() == 4]
+    return bool(kernels) and not any(shape[1] < 8 and shape[2:] == (1, 1) for shape in kernels)
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ Every tensor's first dimension is the task. Losses are summed over tasks, which 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -14,11 +14,14 @@ from torch import Tensor
 from uniform_prior.tasks.archive import Archive
 from uniform_prior.tasks.balance import balanced_log_probabilities
 from uniform_prior.tasks.mutation import mutate
+from uniform_prior.tasks.replay import Step, upload
+from uniform_prior.tasks.trainee import Trainee
 
 if TYPE_CHECKING:
     from uniform_prior.tasks.strategies.divergent import DivergentSearch
 
 OMNIGLOT_WIDTH = 256
+MOST_BYTES_RECORDED = 2**30  # of one pass. Graphs keep their memory from the user, and large kernels gain nothing
 
 
 class Behaviours(NamedTuple):
@@ -50,80 +53,97 @@ def default_index_lr(width: int) -> float:
     return 1e-3 * min(1, OMNIGLOT_WIDTH / width)
 
 
-class _Trainee:
-    """Flat weights and their Adam."""
-
-    def __init__(self, weights: Tensor, lr: float, momentum: float) -> None:
-        self.weights = weights.detach().clone().requires_grad_()
-        self._adam = torch.optim.Adam([self.weights], lr, betas=(momentum, 0.999), fused=weights.is_cuda or None)
-
-    def minimise(self, loss: Tensor) -> None:
-        (self.weights.grad,) = torch.autograd.grad(loss, self.weights)
-        self._adam.step()
-
-
-class Search:
+def search(
+    settings: "DivergentSearch", archive: Archive, images: Tensor, generators: Sequence[torch.Generator]
+) -> Behaviours:
     """One attempt on each task's images, (tasks, images, ...), drawing from that task's generator."""
+    if archive.vectorized:
+        return _Search(settings, archive, images, generators).run()
+    # One whole search after another keeps a single task's activations in memory, and in the cache.
+    found = [_Search(settings, archive, pool[None], [g]).run() for pool, g in zip(images, generators, strict=True)]
+    return Behaviours(*map(torch.cat, zip(*found, strict=True)))
 
+
+class _Search:
     def __init__(
         self, settings: "DivergentSearch", archive: Archive, images: Tensor, generators: Sequence[torch.Generator]
     ) -> None:
         self._settings, self._archive, self._generators = settings, archive, generators
-        self._images = images.to(archive.device, archive.dtype)
-        self._bodies = archive.body.expand(len(images), -1)
-        self._heads = self._random_heads() if archive.head is None else archive.head.expand(len(images), -1)
+        self._images = upload(images, like=archive.body)
+        heads = self._for_each_task(archive.random_head) if archive.head is None else archive.head
+        heads = heads.expand(len(images), -1)
+        start = torch.cat([archive.body.expand(len(images), -1), heads], dim=1)
+        self._recorded = False
+        self._archived, head_start, self._mutated = self._head_start(start)
+        self._teacher = Trainee(head_start, settings.teacher_lr, momentum=0.9)
+        self._index = Trainee(heads, settings.index_lr or default_index_lr(archive.width), momentum=0.0)
+        self._robust = Trainee(start, settings.robustness_lr, momentum=0.0) if settings.quality else None
+        self._kept = torch.empty_like(self._archived, dtype=torch.bool)
 
     def run(self) -> Behaviours:
-        settings, archive = self._settings, self._archive
-        start = torch.cat([self._bodies, self._heads], dim=1)
-        head_start, mutated = self._head_start(start)
-        teacher = _Trainee(head_start, settings.teacher_lr, momentum=0.9)
-        index = _Trainee(self._heads, settings.index_lr or default_index_lr(archive.width), momentum=0.0)
-        robust = _Trainee(start, settings.robustness_lr, momentum=0.0)
-        archived = archive.features(self._bodies, self._images)
-        kept = self._dropout_masks() if settings.quality else None
+        step = self._replayed(self._step)
+        for _ in range(self._settings.steps):
+            if self._robust is not None:
+                self._kept.copy_(self._for_each_task(self._dropout_mask, like=self._kept))
+            step()
+        return self._behaviours()
 
-        for step in range(settings.steps):
-            features, heads = self._split(teacher.weights)
-            scores = self._scores(heads, features)
-            index.minimise(cross_entropy(archive.logits(index.weights, archived), scores.argmax(-1)))
-            if kept is not None:
-                with torch.no_grad():
-                    noisy = self._scores(heads, features * kept[:, step] / (1 - settings.dropout)).argmax(-1)
-                robust.minimise(cross_entropy(self._logits(robust.weights), noisy))
-            recalled = archive.logits(index.weights.detach(), archived).log_softmax(-1)
-            teacher.minimise(-jensen_shannon(recalled, scores))
-
+    def _step(self) -> None:
+        """One pass of the teacher gives the labels of Eq. 3 and 8, and the loss of Eq. 4."""
+        archive, index = self._archive, self._index
+        features, heads = self._split(self._teacher.weights)
+        scores = self._scores(heads, features)
+        index.minimise(cross_entropy(archive.logits(index.weights, self._archived), scores.argmax(-1)))
         with torch.no_grad():
-            features, heads = self._split(teacher.weights)
-            scores = self._scores(heads, features)
-            values = scores.new_ones(len(scores))
-            if settings.quality:
-                labels = scores.argmax(-1)
-                robustness = matches(self._logits(robust.weights), labels)
-                novelty = matches(archive.logits(index.weights, archived), labels)
-                values = (robustness - novelty) / labels.shape[1]
-        return Behaviours(scores, values, mutated)
+            recalled = archive.logits(index.weights, self._archived).log_softmax(-1)
+            noisy = None if self._robust is None else self._noisy_labels(heads, features)
+        self._teacher.minimise(-jensen_shannon(recalled, scores))
+        if self._robust is not None and noisy is not None:  # last, so that it reuses the teacher's memory
+            self._robust.minimise(cross_entropy(self._logits(self._robust.weights), noisy))
 
-    def _head_start(self, start: Tensor) -> tuple[Tensor, Tensor]:
-        noise = torch.stack([torch.randn(start.shape[1], generator=g, device="cpu") for g in self._generators])
-        weights, mutated = mutate(start, noise.to(start), self._logits)
+    @torch.no_grad()
+    def _behaviours(self) -> Behaviours:
+        features, heads = self._split(self._teacher.weights)
+        scores = self._scores(heads, features)
+        if self._robust is None:
+            return Behaviours(scores, scores.new_ones(len(scores)), self._mutated)
+        labels = scores.argmax(-1)
+        robustness = matches(self._logits(self._robust.weights), labels)
+        novelty = matches(self._archive.logits(self._index.weights, self._archived), labels)
+        return Behaviours(scores, (robustness - novelty) / labels.shape[1], self._mutated)
+
+    def _head_start(self, start: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The archive's features, the teacher's first weights, and whether the mutation changed a prediction."""
+        archive, start = self._archive, start.detach().requires_grad_()
+        before = _bytes_in_use(archive.device)
+        features, heads = self._split(start)
+        self._recorded = _bytes_in_use(archive.device) - before <= MOST_BYTES_RECORDED
+        noise = self._for_each_task(lambda generator: torch.randn(start.shape[1], generator=generator, device="cpu"))
+        weights, mutated = mutate(start, archive.logits(heads, features), noise, self._logits, self._replayed)
         if self._settings.new_head:
-            weights[:, self._bodies.shape[1] :] = self._random_heads()
-        return weights, mutated
+            weights[:, len(archive.body) :] = self._for_each_task(archive.random_head)
+        return features.detach(), weights, mutated
 
-    def _random_heads(self) -> Tensor:
-        return torch.stack([self._archive.random_head(generator) for generator in self._generators])
+    def _replayed(self, step: Step) -> Step:
+        recorder = self._archive.recorder
+        return recorder.replayed(step) if recorder and self._recorded else step
 
-    def _dropout_masks(self) -> Tensor:
-        """n_fc in Eq. 8, for all steps: (tasks, steps, images, width)."""
-        shape = self._settings.steps, self._images.shape[1], self._archive.width
-        masks = [torch.rand(shape, generator=g, device="cpu") >= self._settings.dropout for g in self._generators]
-        return torch.stack(masks).to(self._archive.device)
+    def _for_each_task(self, draw: Callable[[torch.Generator], Tensor], like: Tensor | None = None) -> Tensor:
+        drawn = torch.stack([draw(generator) for generator in self._generators])
+        return upload(drawn, like=self._images if like is None else like)
+
+    def _dropout_mask(self, generator: torch.Generator) -> Tensor:
+        """n_fc in Eq. 8, for one step."""
+        return torch.rand(self._kept.shape[1:], generator=generator, device="cpu") >= self._settings.dropout
+
+    def _noisy_labels(self, heads: Tensor, features: Tensor) -> Tensor:
+        """The targets of Eq. 8."""
+        return self._scores(heads, features * self._kept / (1 - self._settings.dropout)).argmax(-1)
 
     def _split(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The features under these weights, and their heads."""
-        bodies, heads = weights.split([self._bodies.shape[1], self._heads.shape[1]], dim=1)
+        in_body = len(self._archive.body)
+        bodies, heads = weights.split([in_body, weights.shape[1] - in_body], dim=1)
         return self._archive.features(bodies, self._images), heads
 
     def _logits(self, weights: Tensor) -> Tensor:
@@ -134,3 +154,7 @@ class Search:
         """The teacher's log-probabilities. Their argmax is Eq. 1."""
         logits = self._archive.logits(heads, features)
         return balanced_log_probabilities(logits) if self._settings.balanced else logits.log_softmax(-1)
+
+
+def _bytes_in_use(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0

@@ -10,7 +10,7 @@ from uniform_prior._checks import is_count, is_integer, is_number, require
 from uniform_prior.tasks.balance import most_confident
 from uniform_prior.tasks.head import require_finite
 from uniform_prior.tasks.randomness import borrowed_global_state
-from uniform_prior.tasks.search import Search
+from uniform_prior.tasks.search import search
 from uniform_prior.tasks.strategies.base import Rejection, Request, Strategy, Task
 
 _UNCHANGED = Rejection(
@@ -76,14 +76,12 @@ class DivergentSearch(Strategy):
         return request.pool_size
 
     def propose(self, request: Request, generators: Sequence[torch.Generator]) -> list[Task | Rejection]:
-        assert request.model is not None
         # The search trains copies, whatever mode the user's loop is in.
         with torch.inference_mode(False), torch.enable_grad():
             pools = [request.source.draw(request.pool_size, generator) for generator in generators]
-            device = next(request.model.parameters(), pools[0]).device
-            with torch.autocast(device.type, enabled=False), borrowed_global_state(request.seed):
-                archive = request.archive(pools[0][:4])
-                scores, values, mutated = Search(self, archive, torch.stack(pools), generators).run()
+            archive = request.archive(pools[0][:4])
+            with torch.autocast(archive.device.type, enabled=False), borrowed_global_state(request.seed):
+                scores, values, mutated = search(self, archive, torch.stack(pools), generators)
                 if scores.isnan().any():  # the model's fault, or else the teacher's
                     require_finite(archive.features(archive.body[None], pools[0][None].to(archive.body)))
         return [

@@ -1,0 +1,29 @@
+"""Flat weights, one row a task, and the Adam that trains them."""
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+
+class Trainee:
+    """Its state stays at fixed addresses on the weights' device, so that a CUDA graph can repeat a step.
+
+    Attributes:
+        weights: A copy of those given.
+        squares: Adam's mean of the squared gradients.
+        steps: Adam's count.
+    """
+
+    def __init__(self, weights: Tensor, lr: float, *, momentum: float) -> None:
+        self.weights = weights.detach().clone(memory_format=torch.contiguous_format).requires_grad_()
+        self._means, self.squares = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        self._lr, self._momentum, self._fused = lr, momentum, weights.is_cuda
+        self.steps = torch.zeros((), dtype=torch.float32, device=weights.device if self._fused else "cpu")
+
+    def minimise(self, loss: Tensor) -> None:
+        (gradient,) = torch.autograd.grad(loss, self.weights)
+        state = [self.weights.detach()], [gradient.contiguous()], [self._means], [self.squares], [], [self.steps]
+        adam(
+            *state, fused=self._fused, amsgrad=False, beta1=self._momentum, beta2=0.999, lr=self._lr, weight_decay=0,
+            eps=1e-8, maximize=False,
+        )  # fmt: skip
