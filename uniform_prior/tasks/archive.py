@@ -94,6 +94,16 @@ class Archive:
         weights, biases = heads.split([self.ways * self.width, self.ways], dim=1)
         return torch.baddbmm(biases[:, None], features, weights.view(-1, self.ways, self.width).mT)
 
+    def split(self, weights: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+        """For rows that hold a body and then a head: the features under the bodies, and the heads."""
+        bodies, heads = weights.split([len(self.body), self.ways * (self.width + 1)], dim=1)
+        return self.features(bodies, images), heads
+
+    def classify(self, weights: Tensor, images: Tensor) -> Tensor:
+        """The logits under such rows."""
+        features, heads = self.split(weights, images)
+        return self.logits(heads, features)
+
     def _features(self, body: Tensor, images: Tensor) -> Tensor:
         parts = body.split([parameter.numel() for parameter in self._parameters.values()]) if len(body) else ()
         weights = {name: _shaped_like(p, part) for (name, p), part in zip(self._parameters.items(), parts, strict=True)}

@@ -91,7 +91,7 @@ class _Search:
     def _step(self) -> None:
         """One pass of the teacher gives the labels of Eq. 3 and 8, and the loss of Eq. 4."""
         archive, index = self._archive, self._index
-        features, heads = self._split(self._teacher.weights)
+        features, heads = self._archive.split(self._teacher.weights, self._images)
         scores = self._scores(heads, features)
         index.minimise(cross_entropy(archive.logits(index.weights, self._archived), scores.argmax(-1)))
         with torch.no_grad():
@@ -103,7 +103,7 @@ class _Search:
 
     @torch.no_grad()
     def _behaviours(self) -> Behaviours:
-        features, heads = self._split(self._teacher.weights)
+        features, heads = self._archive.split(self._teacher.weights, self._images)
         scores = self._scores(heads, features)
         if self._robust is None:
             return Behaviours(scores, scores.new_ones(len(scores)), self._mutated)
@@ -116,7 +116,7 @@ class _Search:
         """The archive's features, the teacher's first weights, and whether the mutation changed a prediction."""
         archive, start = self._archive, start.detach().requires_grad_()
         before = _bytes_in_use(archive.device)
-        features, heads = self._split(start)
+        features, heads = archive.split(start, self._images)
         self._recorded = _bytes_in_use(archive.device) - before <= MOST_BYTES_RECORDED
         noise = self._for_each_task(lambda generator: torch.randn(start.shape[1], generator=generator, device="cpu"))
         weights, mutated = mutate(start, archive.logits(heads, features), noise, self._logits, self._replayed)
@@ -140,15 +140,8 @@ class _Search:
         """The targets of Eq. 8."""
         return self._scores(heads, features * self._kept / (1 - self._settings.dropout)).argmax(-1)
 
-    def _split(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The features under these weights, and their heads."""
-        in_body = len(self._archive.body)
-        bodies, heads = weights.split([in_body, weights.shape[1] - in_body], dim=1)
-        return self._archive.features(bodies, self._images), heads
-
     def _logits(self, weights: Tensor) -> Tensor:
-        features, heads = self._split(weights)
-        return self._archive.logits(heads, features)
+        return self._archive.classify(weights, self._images)
 
     def _scores(self, heads: Tensor, features: Tensor) -> Tensor:
         """The teacher's log-probabilities. Their argmax is Eq. 1."""

@@ -20,7 +20,7 @@ class Splits(NamedTuple):
 def load_splits(data: Data, settings: Settings) -> Splits:
     omniglot = settings.dataset == "omniglot"
     train, validation, test = (
-        _by_class(_as_in_reptile(data[name], settings.side) if omniglot else data[name])
+        _by_class(as_in_reptile(data[name], settings.side) if omniglot else data[name])
         for name in ("train", "val", "test")
     )
     if settings.splits == "paper":
@@ -51,7 +51,7 @@ def with_labels(tasks: Tensor) -> tuple[Tensor, Tensor]:
     return tasks.flatten(1, 2), torch.arange(WAYS, device=tasks.device).repeat(len(tasks), tasks.shape[1])
 
 
-def _as_in_reptile(characters: ImageSet, side: int) -> ImageSet:
+def as_in_reptile(characters: ImageSet, side: int) -> ImageSet:
     """Dark ink, shrunk by nearest neighbour, which is what Pillow does to Omniglot's one-bit files."""
     pixels = ((torch.arange(side) + 0.5) * characters.images.shape[-1] / side).long()
     return ImageSet(255 - characters.images[:, :, pixels[:, None], pixels], characters.labels, characters.class_names)
