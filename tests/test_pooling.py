@@ -114,6 +114,19 @@ def test_a_container_with_one_clear_tensor_is_opened(wrap):
     assert_pools_to(Apply(wrap), inputs, lambda _: inputs.mean(1))
 
 
+@pytest.mark.parametrize("side", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("pool", "axes"), [("mean", (2, 3)), ("channels_last", (1, 2))])
+def test_maps_pool_to_their_mean_and_its_gradient_beyond_the_reach_of_in_place_changes(pool, axes, dtype, side):
+    layer = nn.Identity()
+    reg = regularizer(layer, pool=pool)
+    maps = torch.randn(4, 8, side, side).movedim(1, 1 if pool == "mean" else 3).to(dtype).requires_grad_()
+    layer(maps.clone()).relu_()
+    losses = reg(), regularizer()(maps.mean(axes, dtype=torch.float32))
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, maps) for loss in losses))
+
+
 def test_cls_and_callables():
     assert_pools_to(nn.Linear(3, 8), torch.randn(2, 5, 3), lambda output: output[:, 0], pool="cls")
 

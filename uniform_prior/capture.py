@@ -74,7 +74,7 @@ def _tensors_with_gradients(value: object) -> Iterator[Tensor]:
             yield from _tensors_with_gradients(item)
 
 
-def _drop_frozen_passes(slots: tuple[_Pass, ...]) -> None:
+def _drop_frozen_passes(slots: list[_Pass]) -> None:
     """No backward ever reaches a frozen layer, so its passes pile up, and would dilute the first one after it thaws."""
     has_graph = {slot: slot.features.requires_grad for slot in slots if isinstance(slot.features, Tensor)}
     if any(has_graph.values()):
@@ -177,8 +177,9 @@ class Capture:
         """The pending passes, oldest first, or an error that says why there are none."""
         passes = []
         for slots in (self._hook.training_passes, self._hook.eval_passes):
-            _drop_frozen_passes(slots)
-            passes += [slot.features for slot in reversed(slots[:-1]) if slot.is_pending()]
+            filled = [slot for slot in slots if slot.features is not None]
+            _drop_frozen_passes(filled)
+            passes += [slot.features for slot in reversed(filled) if slot is not slots[-1] and slot.is_pending()]
             if slots[-1].is_pending():
                 warnings.warn(
                     f"The layer ran more than {len(slots) - 1} times without reg() or backward(), and only the last "

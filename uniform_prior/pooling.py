@@ -1,5 +1,6 @@
 """Turning a layer's output into (batch, width)."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -36,6 +37,14 @@ def _main_tensor(output: object) -> object:
 
 def _precise(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _mean_over_space(maps: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Unlike that of `mean`, the backward pass divides before it expands, and so skips a pass over the maps."""
+    positions = math.prod([maps.shape[axis] for axis in axes])
+    if positions == 1:
+        return maps.flatten(1).to(_precise(maps), copy=True)
+    return maps.sum(axes, dtype=_precise(maps)) / positions
 
 
 def _real_tokens(mask: object, tokens: Tensor) -> tuple[Tensor, bool]:
@@ -84,7 +93,7 @@ class Pooling:
             axis = self.layout.map_axis(output) if self.pool == "auto" else (1 if self.pool == "mean" else -1)
             if axis is not None:
                 space = range(2, output.dim()) if axis == 1 else range(1, output.dim() - 1)
-                return output.mean(tuple(space), dtype=_precise(output))
+                return _mean_over_space(output, tuple(space))
         return output.clone()
 
     def finish(self, reduced: Tensor | str, mask: object = None) -> Tensor:

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -119,7 +118,7 @@ class UniformityRegularizer(nn.Module):
             place = "a checkpointed function, which runs twice"
         elif in_func_transform():
             place = "a torch.func transform, which cannot train the discriminator"
-        elif getattr(self, "_is_replica", False):
+        elif vars(self).get("_is_replica"):
             place = "a replica of nn.DataParallel, which forgets what it learns"
         else:
             return
@@ -166,8 +165,8 @@ class UniformityRegularizer(nn.Module):
         divergence, learned, stats = self._measure(features, state)
         # At weight 0 the model's graph is cut off: even zero gradients would wake an optimizer, and 0 * NaN is NaN.
         loss = self.weight * divergence if self.weight else divergence.new_zeros((), requires_grad=True).clone()
-        self._set_state(replace(state, steps=state.steps + 1, learned=learned))
-        self._stats = {**self._stats, "loss": loss.detach().clone(), "divergence": divergence.detach(), **stats}
+        self._set_state(state.advanced(learned))
+        self._stats.update(stats, loss=loss.detach().clone(), divergence=divergence.detach())
         self._last_features = features.detach()
         return loss
 

@@ -62,6 +62,9 @@ class State:
         learned = {name: from_first_rank(tensor) for name, tensor in learned.items()}
         return State(seed, width, steps, learned, shared_by_ranks=True)
 
+    def advanced(self, learned: dict[str, Tensor]) -> "State":
+        return State(self.seed, self.width, self.steps + 1, learned, self.shared_by_ranks)
+
     def to_tensors(self, divergence: Divergence, padding: Shapes) -> dict[str, Tensor]:
         """CPU copies, under the same names before the first batch as after it."""
         counters = (FORMAT_VERSION, self.seed, self.width, self.steps)

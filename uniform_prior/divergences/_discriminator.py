@@ -45,10 +45,10 @@ class Discriminator(dict[str, Tensor]):
         """On (points, width) that require no gradients."""
         inputs = [points.t()]
         for matrix, bias in self._layers[:-1]:
-            summed = matrix.mm(inputs[-1]).add_(bias)
+            summed = bias.addmm(matrix, inputs[-1])
             inputs.append(F.leaky_relu_(summed, self._leak) if self._leak else summed.relu_())
         matrix, bias = self._layers[-1]
-        logits = matrix.mm(inputs[-1]).add_(bias)
+        logits = bias.addmm(matrix, inputs[-1])
 
         slopes: list[Tensor] = []
         for matrix, activated in zip(self._transposed[:0:-1], inputs[:0:-1], strict=True):
