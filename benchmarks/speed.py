@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ PAGE = SCRIPTS.parent / "docs" / "speed.md"
 
 # Modules of common.speed. Each has rows(bench), and is imported only when it runs.
 SECTIONS = ("calls", "steps", "growth", "retrieval", "search")
+_ALLOCATOR_SETTINGS = ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -36,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     smoke = options.scale == "smoke"
     bench = Bench(torch.device(options.device), smoke, time.process_time if options.cpu_time else time.perf_counter)
     path = options.out / f"speed.{'smoke.' * smoke}{options.device}.json"
+    options.out.mkdir(parents=True, exist_ok=True)
     results.read(path)  # a file that cannot take the results is found before they are measured
     torch.set_num_threads(1)
 
@@ -69,7 +72,9 @@ def _command(options: argparse.Namespace) -> str:
     flags += ["--scale", "smoke"] if options.scale == "smoke" else []
     flags += ["--cpu-time"] if options.cpu_time else []
     flags += ["--only", *options.only] if options.only else []
-    return " ".join(["python benchmarks/speed.py", *flags])
+    # Without these, glibc returns large tensors to the system and pays page faults to get them back.
+    allocator = [f"{name}={os.environ[name]}" for name in _ALLOCATOR_SETTINGS if name in os.environ]
+    return " ".join([*allocator, "python benchmarks/speed.py", *flags])
 
 
 if __name__ == "__main__":

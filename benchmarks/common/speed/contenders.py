@@ -41,7 +41,7 @@ def plain(features: Tensor) -> Work:
 
 
 def peers(features: Tensor) -> dict[str, Work]:
-    """lightly's regularizers at their defaults, on one view. None if lightly is not installed."""
+    """lightly's regularizers at their defaults, on one view. Empty if lightly is not installed."""
     if find_spec("lightly") is None:
         return {}
     sigreg = import_module("lightly.loss.lejepa_loss").SIGReg().to(features.device)

@@ -7,8 +7,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from common.harness.storage import replacing
 from common.harness.tables import as_text, table
 from common.speed.rows import OURS, Row, Target, Timing
@@ -41,8 +39,7 @@ def read(path: Path) -> dict[str, Section]:
 
 def store(path: Path, name: str, section: Section) -> None:
     """The file's other sections stay."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(f".{path.name}.lock")), replacing(path) as partial:
+    with replacing(path) as partial:
         sections = {name: asdict(section) for name, section in (read(path) | {name: section}).items()}
         text = json.dumps({"format": FORMAT, "sections": sections}, indent=1, ensure_ascii=False)
         partial.write_text(text + "\n", encoding="utf-8")
@@ -94,7 +91,7 @@ def _provenance(sections: list[Section]) -> str:
 
 def _targets_table(rows: list[Row]) -> str:
     lines = [
-        ["" if index else row.work, target.name, _figure(target.value, target.unit), _bound(target), _verdict(target)]
+        ["" if index else row.work, target.name, _measured(target), _bound(target), _verdict(target)]
         for row in rows
         for index, target in enumerate(row.targets)
     ]
@@ -107,7 +104,7 @@ def _timings_table(rows: list[Row]) -> str:
             "" if index else row.work,
             name,
             _milliseconds(timing.seconds),
-            " to ".join(map(_milliseconds, timing.quartiles)),
+            " to ".join(map(_milliseconds, timing.quartiles)) if len(set(timing.quartiles)) > 1 else "",
             _milliseconds(row.floor_seconds) if row.floor_seconds and name == OURS else "",
             "" if timing.peak_bytes is None else _figure(timing.peak_bytes / 2**20),
         ]
@@ -115,6 +112,14 @@ def _timings_table(rows: list[Row]) -> str:
         for index, (name, timing) in enumerate(row.timings.items())
     ]
     return table(["Work", "Code", "Median, ms", "Quartiles", "Floor, ms", "Peak, MiB"], lines)
+
+
+def _measured(target: Target) -> str:
+    """With more digits where a near miss would otherwise read as its bound."""
+    text = _figure(target.value, target.unit)
+    if target.met is False and _bound(target).endswith(f" {text}"):
+        return _with_unit(f"{target.value:,.4f}", target.unit)
+    return text
 
 
 def _bound(target: Target) -> str:
@@ -132,5 +137,8 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _figure(value: float, unit: str = "") -> str:
-    number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return _with_unit(f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}", unit)
+
+
+def _with_unit(number: str, unit: str) -> str:
     return number + (unit if unit in ("", "×", "%") else f" {unit}")

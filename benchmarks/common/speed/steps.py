@@ -70,13 +70,19 @@ class Training:
         """The seconds of the step's own work, and of the hook, pooling, `reg()` and their backward pass."""
         start = bench.now()
         maps = self.model.forward_features(self.images)
+        loss = cross_entropy(self.model.forward_head(maps), self.labels)
+        # The regularizer's nodes are the newest, so autograd runs them first and without a break, down to this leaf.
         cut = maps.detach().requires_grad_()
-        cut.grad = torch.zeros_like(cut)  # the regularizer's gradient is added to the head's
-        before = bench.now()
+        cut.grad = torch.zeros_like(cut)  # stands for the head's gradient, to which the regularizer's is added
+        marks = [bench.now()]
         tap(cut)
-        reg().backward()
-        added = bench.now() - before
-        self.finish(cross_entropy(self.model.forward_head(maps), self.labels))
+        loss = loss + reg()
+        marks.append(bench.now())
+        loss.register_hook(lambda _: marks.append(bench.now()))
+        cut.register_post_accumulate_grad_hook(lambda _: marks.append(bench.now()))
+        self.finish(loss)
+        forward_start, forward_end, backward_start, backward_end = marks
+        added = forward_end - forward_start + backward_end - backward_start
         return bench.now() - start - added, added
 
 
@@ -87,7 +93,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     hooked = {}
     for divergence in (Adversarial(), RECOMMENDED):
         tap = nn.Identity()
-        hooked[name_of(divergence)] = tap, UniformityRegularizer(tap, divergence=divergence, pool="mean")
+        hooked[name_of(divergence)] = tap, UniformityRegularizer(tap, divergence=divergence)
     samples = (_paired if bench.cuda else _split)(training, hooked, bench)
 
     row = Row(setting.title, {_BARE: summary(samples[_BARE])})
@@ -105,7 +111,7 @@ Hooked = dict[str, tuple[nn.Identity, UniformityRegularizer]]
 
 def _split(training: Training, hooked: Hooked, bench: Bench) -> dict[str, list[float]]:
     samples: dict[str, list[float]] = {name: [] for name in (_BARE, *hooked)}
-    for index in range(2 if bench.smoke else 16):
+    for index in range(2 if bench.smoke else 21):
         for name, (tap, reg) in hooked.items():
             bare, added = training.split_step(tap, reg, bench)
             if index:
