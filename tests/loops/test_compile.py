@@ -66,6 +66,18 @@ def test_fullgraph_with_other_sources_and_pools(options):
     assert_close_state(compiled, trained(lambda model: model, 3, **options), 1e-4)
 
 
+def test_maps_of_changing_size_share_one_graph():
+    model = Net()
+    reg, explicit = regularizer(model.body), regularizer()
+    counter = CompileCounterWithBackend("eager")
+    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    for side in (9, 11, 14):
+        images = torch.randn(6, 3, side, side)
+        compiled(images)
+        torch.testing.assert_close(reg(), explicit(model.features(images)))
+    assert counter.frame_count == 1
+
+
 def compile_the_layer(model):
     model.body.compile(backend="aot_eager", fullgraph=True)
     return model

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -68,14 +68,14 @@ def with_tables(page: str, folder: Path) -> str:
 
 
 def _section(fields: dict[str, Any]) -> Section:
-    return Section(**fields | {"rows": [_row(row) for row in fields["rows"]]})
+    return replace(Section(**fields), rows=[_row(row) for row in fields["rows"]])
 
 
 def _row(fields: dict[str, Any]) -> Row:
     timings = {
         name: Timing(**timing | {"quartiles": tuple(timing["quartiles"])}) for name, timing in fields["timings"].items()
     }
-    return Row(**fields | {"timings": timings, "targets": [Target(**target) for target in fields["targets"]]})
+    return replace(Row(**fields), timings=timings, targets=[Target(**target) for target in fields["targets"]])
 
 
 def _provenance(sections: list[Section]) -> str:

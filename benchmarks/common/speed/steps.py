@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import timm
 import torch
@@ -44,7 +45,7 @@ class Training:
     """SGD with momentum on a timm ResNet in channels last, with a regularizer on its last stage's maps."""
 
     def __init__(self, setting: Setting, device: torch.device) -> None:
-        self.model = timm.create_model(setting.model).to(device, memory_format=torch.channels_last)
+        self.model: Any = timm.create_model(setting.model).to(device).to(memory_format=torch.channels_last)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3, momentum=0.9)
         images = torch.randn(setting.batch, 3, setting.side, setting.side, device=device)
         self.images = images.contiguous(memory_format=torch.channels_last)
