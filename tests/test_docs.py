@@ -1,9 +1,13 @@
+import inspect
+import pkgutil
 import re
 import shlex
+from importlib import import_module
 
 import pytest
 
 from support import ROOT, code_blocks, run
+from uniform_prior import adapters
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -28,7 +32,26 @@ def test_the_readmes_make_commands_resolve():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
+def test_links_lead_to_files_and_sections(page):
     prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, section in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not section or section in sections_of(target)
+
+
+def sections_of(page):
+    """As GitHub names them."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), flags=re.MULTILINE)
+    return [re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_api_page_gives_every_public_name_with_its_defaults():
+    hosts = [f"adapters.{found.name}" for found in pkgutil.iter_modules(adapters.__path__) if found.name[0] != "_"]
+    modules = [import_module("uniform_prior"), *(import_module(f"uniform_prior.{name}") for name in ["tasks", *hosts])]
+    page = " ".join((ROOT / "docs" / "api.md").read_text(encoding="utf-8").split())
+    for module in modules:
+        for name in module.__all__:
+            parameters = inspect.signature(getattr(module, name)).parameters.values()
+            bare = str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
+            assert name + re.sub(r"<function (\w+) at \w+>", r"\1", bare).replace("'", '"') in page

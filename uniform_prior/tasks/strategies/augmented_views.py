@@ -60,15 +60,15 @@ class AugmentedViews(Strategy):
         return min(len(request.source), max(self.memory, _embedded(request))) if self.reads_model else 0
 
     def propose(self, request: Request, generators: Sequence[torch.Generator]) -> list[Task]:
-        archive, tasks = None, []
+        tasks = []
         for generator in generators:
             if request.model is None:
                 chosen = partners = request.source.choose(request.ways, generator)
             else:
                 fresh = request.source.choose(_embedded(request), generator)
                 images = request.source.read(fresh, generator)
-                archive = archive or Archive(request.model, images[:2], ways=request.ways, encoder=request.encoder)
-                request.memory.remember(fresh, _centred_features(archive, images), momentum=self.momentum)
+                features = _centred_features(request.archive(images[:2]), images)
+                request.memory.remember(fresh, features, momentum=self.momentum)
                 chosen = self._confused(request.memory, fresh, request.ways)
                 partners = _partners(request.memory, chosen) if self.pseudo_labels else chosen
             tasks.append(self._task(request, chosen, partners, generator))
