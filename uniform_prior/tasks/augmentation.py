@@ -11,7 +11,7 @@ from torch import Tensor
 from uniform_prior._checks import is_number, require
 
 Augment = Callable[[Tensor], Tensor]
-_ELASTIC_KNOTS = 5
+_KNOTS = 5  # of the warp, along each side
 
 
 def check_augment(augment: object) -> None:
@@ -88,7 +88,7 @@ class Augmentation:
             return images
         amount = _spread(self.thickness, images, 1, 1, 1)
         sign = torch.ones_like(amount).copysign(amount)
-        return images.lerp(sign * F.max_pool2d(sign * images, 3, stride=1, padding=1), amount.abs())
+        return images.lerp(sign * _dilated(sign * images), amount.abs())
 
     def _warp(self, images: Tensor) -> Tensor:
         """The grid runs from -1 to 1, so a share of the side counts twice."""
@@ -100,12 +100,14 @@ class Augmentation:
         scales = kept * _spread(self.zoom, images, 2).exp()
         scales[:, 0] *= 1 - 2 * _chance(self.flip, images)
         offsets = _spread(2 * self.shift, images, 2) + (1 - kept) * _spread(1, images, 2)
-        matrices = torch.cat([torch.stack(turn, 1).view(-1, 2, 2) * scales[:, None], offsets[:, :, None]], 2)
-        grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+        # An affine map is linear between any knots, so one interpolation serves it and the elastic warp.
+        matrices = torch.stack(turn, 1).view(-1, 2, 2) * scales[:, None]
+        knots = _knots(height, width, like=images) @ matrices.mT + offsets[:, None]
         if self.elastic:
-            knots = _spread(2 * self.elastic, images, 2, _ELASTIC_KNOTS, _ELASTIC_KNOTS)
-            grid = grid + F.interpolate(knots, (height, width), mode="bilinear", align_corners=True).permute(0, 2, 3, 1)
-        return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+            knots += _spread(2 * self.elastic, images, 2, _KNOTS**2).mT
+        across = torch.kron(_interpolation(width, like=images), torch.eye(2, dtype=images.dtype, device=images.device))
+        grid = _interpolation(height, like=images).T @ (knots.view(-1, _KNOTS, 2 * _KNOTS) @ across)
+        return F.grid_sample(images, grid.view(-1, height, width, 2), padding_mode="border", align_corners=False)
 
     def _recolour(self, images: Tensor) -> Tensor:
         """Changes are relative to each image's own mean and spread, so normalised images need no special case."""
@@ -124,6 +126,25 @@ class Augmentation:
 
 def preset_for(images: Tensor) -> Augmentation:
     return Augmentation.for_strokes() if images.shape[1] == 1 else Augmentation.for_photos()
+
+
+def _dilated(images: Tensor) -> Tensor:
+    """The maximum of each 3×3 neighbourhood. Several times as fast as `max_pool2d`, which also finds where it lies."""
+    padded = F.pad(images, (1, 1, 1, 1), value=-math.inf)
+    rows = padded[:, :, :-2].maximum(padded[:, :, 1:-1]).maximum(padded[:, :, 2:])
+    return rows[..., :-2].maximum(rows[..., 1:-1]).maximum(rows[..., 2:])
+
+
+def _knots(height: int, width: int, *, like: Tensor) -> Tensor:
+    """(x, y), row by row, from the first pixel's centre to the last one's."""
+    line = torch.linspace(-1, 1, _KNOTS, dtype=like.dtype, device=like.device)
+    return torch.cartesian_prod(line * (1 - 1 / height), line * (1 - 1 / width)).flip(1)
+
+
+def _interpolation(pixels: int, *, like: Tensor) -> Tensor:
+    """(knots, pixels): each knot's share in each pixel."""
+    identity = torch.eye(_KNOTS, dtype=like.dtype, device=like.device)
+    return F.interpolate(identity[None], pixels, mode="linear", align_corners=True)[0]
 
 
 def _spread(limit: float, images: Tensor, *shape: int) -> Tensor:
