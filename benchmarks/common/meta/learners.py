@@ -65,12 +65,14 @@ class Matching(MetricLearner):
 
 
 class Maml(Learner):
-    """One second-order step, for all tasks of a batch at once. The adapted query features are regularized.
+    """Second-order steps, for all tasks of a batch at once. The adapted query features are regularized.
 
     Batch norm sees a task's queries together, so the scores are transductive.
     """
 
-    STEP_SIZE = 0.4
+    def __init__(self, model: nn.Module, *, steps: int = 1, step_size: float = 0.4) -> None:
+        super().__init__(model)
+        self.steps, self.step_size = steps, step_size
 
     def loss(self, images: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
         logits, features = self._adapt_and_classify(images, shape)
@@ -86,8 +88,9 @@ class Maml(Learner):
         with torch.enable_grad():
             # Each task has its own view of the weights, so the gradient of the summed loss holds every task's own.
             params = OrderedDict((name, p.expand(tasks, *p.shape)) for name, p in self.model.named_parameters())
-            loss = tasks * F.cross_entropy(torch.vmap(self._classify)(support, params)[0], labels)
-            params = load().utils.gradient_update_parameters(self.model, loss, params, self.STEP_SIZE, not training)
+            for _ in range(self.steps):
+                loss = tasks * F.cross_entropy(torch.vmap(self._classify)(support, params)[0], labels)
+                params = load().utils.gradient_update_parameters(self.model, loss, params, self.step_size, not training)
         return torch.vmap(self._classify)(query, params)
 
     def _classify(self, inputs: Tensor, params: dict[str, Tensor]) -> tuple[Tensor, Tensor]:

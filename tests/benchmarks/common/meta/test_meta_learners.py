@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from common.data import ImageSet
 from common.meta.episodes import Episodes, Shape
 from common.meta.fewshot import Settings, build_learner
+from common.meta.learners import Maml
 from common.meta.penalties import Penalty, uniformity_alignment
 from uniform_prior.adapters.torchmeta import adapt, attach_maml, attach_metric, load
 
@@ -43,6 +44,18 @@ def test_batched_maml_equals_the_adapter_task_by_task():
     loss, features = maml.loss(batch, SHAPE)
     total = loss + 100 * Penalty("uniformity", seed=3)(features)
     assert_same_step(total, maml.model, torch.stack(losses).mean() + 100 * reg(), reference)
+
+
+def test_several_maml_steps_equal_torchmetas_task_by_task():
+    model, batch, losses = learner("MAML").model, images(), []
+    for support, query in zip(*SHAPE.split(batch / 255), strict=True):
+        params = None
+        for _ in range(3):
+            inner = F.cross_entropy(model(support, params=params), SUPPORT_LABELS[0])
+            params = load().utils.gradient_update_parameters(model, inner, params, step_size=0.05)
+        losses.append(F.cross_entropy(model(query, params=params), QUERY_LABELS[0]))
+    loss, _ = Maml(model, steps=3, step_size=0.05).loss(batch, SHAPE)
+    assert_same_step(loss, model, torch.stack(losses).mean(), model)
 
 
 @pytest.mark.parametrize("name", ["matching", "prototypical"])
