@@ -1,9 +1,13 @@
 import pytest
 import torch
+from lightly.loss import NTXentLoss
+from torch import nn
 
 import augmented_fewshot
 import small_data
 from benchmark_runs import dry_run, smoke
+from common.augmented.contrastive import contrastive_loss, signed_conv4
+from common.augmented.settings import Settings
 from common.nearest_mean import nearest_mean_accuracy
 
 
@@ -12,12 +16,23 @@ def folder(tmp_path_factory):
     return small_data.write(tmp_path_factory.mktemp("data"), "omniglot", "mini_imagenet")
 
 
-def test_variants_start_alike_and_each_changes_training(folder, tmp_path):
+def test_each_variant_changes_training(folder, tmp_path):
     results = smoke(augmented_fewshot.BENCHMARK, folder, tmp_path)
-    for cell in augmented_fewshot.CELLS:
-        curves = [row.records[0]["stages"]["train"]["curves"] for row in results.rows if row.cell == cell]
-        assert len({curve["validation"][0][1] for curve in curves}) == 1
-        assert len({str(curve["loss"]) for curve in curves}) == len(augmented_fewshot.VARIANTS)
+    for cell, (_, variants) in augmented_fewshot.CELLS.items():
+        curves = [row.records[0]["stages"]["train"]["curves"]["loss"] for row in results.rows if row.cell == cell]
+        assert len(set(map(str, curves))) == len(variants)
+
+
+def test_the_contrastive_loss_is_lightlys():
+    views = torch.randn(12, 5)
+    torch.testing.assert_close(contrastive_loss(views, 0.07), NTXentLoss(0.07)(*views.chunk(2)))
+
+
+def test_the_encoder_has_four_convolutions_and_signed_features():
+    encoder = signed_conv4(1, Settings(dataset="", side=28))
+    assert [layer.weight.shape[0] for layer in encoder if isinstance(layer, nn.Conv2d)] == [64] * 4
+    assert sum(isinstance(layer, nn.ReLU) for layer in encoder) == 3
+    assert encoder(torch.rand(4, 1, 28, 28)).min() < 0
 
 
 def test_nearest_mean_accuracy_on_known_features():
@@ -30,4 +45,5 @@ def test_nearest_mean_accuracy_on_known_features():
 @pytest.mark.slow
 @pytest.mark.parametrize("scale", ["cpu", "paper"])
 def test_every_configuration_takes_a_step(folder, scale):
-    assert len(dry_run(augmented_fewshot.BENCHMARK, folder, scale=scale).rows) == 2 * len(augmented_fewshot.VARIANTS)
+    expected = sum(len(variants) for _, variants in augmented_fewshot.CELLS.values())
+    assert len(dry_run(augmented_fewshot.BENCHMARK, folder, scale=scale).rows) == expected

@@ -69,7 +69,7 @@ def test_a_data_set_as_small_as_a_task_serves(count):
 
 
 def test_a_resumed_sampler_serves_the_same_tasks_and_nothing_else_changes():
-    model, strategy = encoder(), AugmentedViews(pseudo_labels=0.5, memory=70, momentum=0.5)
+    model, strategy = encoder(), AugmentedViews(pseudo_labels=0.5, memory=70)
     unbroken, resumed = (DivergentTaskSampler(images(), model, strategy=strategy, num_tasks=8) for _ in range(2))
     weights, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     with torch.inference_mode():
@@ -92,7 +92,7 @@ def test_only_the_random_choice_works_in_a_worker():
 
 @pytest.mark.parametrize(
     "option",
-    [{"augment": Augmentation}, {"confusers": -1}, {"pseudo_labels": 2}, {"memory": 0}, {"momentum": 1}],
+    [{"augment": Augmentation}, {"confusers": -1}, {"pseudo_labels": 2}, {"memory": 0}],
     ids=str,
 )
 def test_a_bad_option_is_named(option):

@@ -5,14 +5,12 @@ import torch.nn.functional as F
 from uniform_prior.tasks.memory import FeatureMemory
 
 
-@pytest.mark.parametrize("momentum", [0.0, 0.7])
-def test_it_equals_a_naive_record_of_the_newest_images(momentum):
+def test_it_equals_a_naive_record_of_the_newest_images():
     memory, record = FeatureMemory(8), {}
     for step in range(30):
         positions, features = torch.randperm(14)[:3].tolist(), torch.randn(3, 4)
-        memory.remember(positions, features, momentum=momentum)
-        for position, new in zip(positions, F.normalize(features), strict=True):
-            record[position] = F.normalize(momentum * record.get(position, new) + (1 - momentum) * new, dim=0)
+        memory.remember(positions, features)
+        record.update(zip(positions, F.normalize(features), strict=True))
         held = memory.state_dict()["positions"].tolist()
         assert len(held) == min(8, len(record))
         assert set(held[-3:]) == set(positions)
@@ -26,13 +24,13 @@ def test_it_equals_a_naive_record_of_the_newest_images(momentum):
 
 def test_a_smaller_memory_loads_the_newest_entries():
     large, small = FeatureMemory(5), FeatureMemory(2)
-    large.remember([4, 1, 3], torch.eye(3), momentum=0)
+    large.remember([4, 1, 3], torch.eye(3))
     small.load_state_dict(large.state_dict())
     torch.testing.assert_close(small.state_dict(), {"positions": torch.tensor([1, 3]), "features": torch.eye(3)[1:]})
 
 
 def test_features_of_another_width_are_refused():
     memory = FeatureMemory(5)
-    memory.remember([0], torch.ones(1, 3), momentum=0)
+    memory.remember([0], torch.ones(1, 3))
     with pytest.raises(ValueError, match=r"4 wide.*3 wide"):
-        memory.remember([0], torch.ones(1, 4), momentum=0)
+        memory.remember([0], torch.ones(1, 4))

@@ -16,8 +16,7 @@ class FeatureMemory:
         self._positions: list[int] = []
         self._features = torch.empty(0, 0, device="cpu")
 
-    def remember(self, positions: Sequence[int], features: Tensor, *, momentum: float) -> None:
-        """Of an image that it already holds, the share `momentum` of the old features stays."""
+    def remember(self, positions: Sequence[int], features: Tensor) -> None:
         if not self._slots:
             self._features = _storage(self.capacity, features)
         elif self._features.shape[1] != features.shape[1]:
@@ -27,13 +26,11 @@ class FeatureMemory:
             )
         with torch.inference_mode(False):
             self._features = self._features.to(features.device)
-        known = torch.tensor([[position in self._slots] for position in positions], device=features.device)
         for position in positions:  # first, so that none of these is pushed out by another
             if position in self._slots:
                 self._slots[position] = self._slots.pop(position)
         slots = [self._slot_for(position) for position in positions]
-        features = F.normalize(features.float())
-        self._features[slots] = F.normalize(features.lerp(self._features[slots], momentum * known.float()))
+        self._features[slots] = F.normalize(features.float())
 
     def nearest(self, positions: Sequence[int], count: int) -> list[list[int]]:
         """For each remembered image, up to `count` others, the most alike first."""

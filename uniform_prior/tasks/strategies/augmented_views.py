@@ -30,14 +30,12 @@ class AugmentedViews(Strategy):
         confusers: How many of each random image's near neighbours join the task, as classes of their own.
         pseudo_labels: The chance that a view shows the image's mutual nearest neighbour, where it has one.
         memory: How many recent images' features are kept to find neighbours in.
-        momentum: The share of an image's remembered features that stays when it is met again.
     """
 
     augment: Augment | None = None
     confusers: int = 3
     pseudo_labels: float = 0.0
     memory: int = 8192
-    momentum: float = 0.0
 
     def __post_init__(self) -> None:
         if self.augment is not None:
@@ -47,7 +45,6 @@ class AugmentedViews(Strategy):
         valid = is_number(self.pseudo_labels) and 0 <= self.pseudo_labels <= 1
         require(valid, "pseudo_labels", self.pseudo_labels, "a chance from 0 to 1")
         require(is_count(self.memory), "memory", self.memory, "a positive number of images")
-        require(is_number(self.momentum) and 0 <= self.momentum < 1, "momentum", self.momentum, "a number in [0, 1)")
 
     @property
     def reads_model(self) -> bool:  # type: ignore[override]
@@ -68,7 +65,7 @@ class AugmentedViews(Strategy):
                 fresh = request.source.choose(_embedded(request), generator)
                 images = request.source.read(fresh, generator)
                 features = _centred_features(request.archive(images[:2]), images)
-                request.memory.remember(fresh, features, momentum=self.momentum)
+                request.memory.remember(fresh, features)
                 chosen = self._confused(request.memory, fresh, request.ways)
                 partners = _partners(request.memory, chosen) if self.pseudo_labels else chosen
             tasks.append(self._task(request, chosen, partners, generator))

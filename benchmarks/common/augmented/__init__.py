@@ -1,0 +1,1 @@
+"""Few-shot learning without labels, from augmented views."""

@@ -1,0 +1,62 @@
+"""A Conv-4 learns from tasks of two views a class. Its features then classify by the nearest class mean."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, normalize
+
+from common.augmented.settings import Settings
+from common.harness import Run
+from common.meta.networks import conv4, embed
+from common.meta.optimization import Descent, Schedule
+from common.nearest_mean import nearest_mean_accuracy
+from uniform_prior import DivergentTaskSampler, UniformityRegularizer
+from uniform_prior.tasks import AugmentedViews
+
+
+def signed_conv4(channels: int, settings: Settings) -> nn.Module:
+    """Without the last ReLU, under which no two images could be more than a right angle apart."""
+    layers = list(conv4(channels, settings.width).children())
+    layers.remove([layer for layer in layers if isinstance(layer, nn.ReLU)][-1])
+    return nn.Sequential(*layers)
+
+
+def contrastive_loss(embeddings: Tensor, temperature: float) -> Tensor:
+    """NT-Xent (Chen et al., 2020): each view of the support and the query half must find its twin among all others."""
+    units = normalize(embeddings)
+    twins = torch.arange(len(units), device=units.device).roll(len(units) // 2)
+    return cross_entropy((units @ units.T / temperature).fill_diagonal_(-math.inf), twins)
+
+
+def run(run: Run[Settings]) -> dict[str, float]:
+    settings, images = run.settings, run.data[0]["train"].images
+    if settings.dataset == "omniglot":
+        images = torch.cat([images.rot90(turns, (2, 3)) for turns in range(4)])
+    encoder = signed_conv4(images.shape[1], settings).to(run.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    strategy = AugmentedViews(confusers=settings.confusers, pseudo_labels=settings.pseudo_labels)
+    tasks = DivergentTaskSampler(
+        images, encoder, ways=settings.ways, test_shots=1, num_tasks=settings.steps, strategy=strategy, seed=run.seed
+    )
+    reg = UniformityRegularizer(weight=settings.uniformity, seed=run.seed) if settings.uniformity else None
+    descent = Descent(encoder.parameters(), Schedule(steps=settings.steps, lr=settings.lr), weight_decay=0.0)
+
+    def step(index: int) -> Tensor:
+        task = tasks[index]
+        views = torch.cat([task[part][:][0] for part in ("train", "test")])
+        with torch.autocast(run.device.type, torch.bfloat16, enabled=settings.bfloat16):
+            features = encoder(views.to(run.device, memory_format=torch.channels_last)).float()
+        loss = contrastive_loss(features, settings.temperature)
+        descent.step(loss if reg is None else loss + reg(features))
+        return loss
+
+    def accuracies(split: str, *shots: int) -> list[float]:
+        scored, tasks = run.data[0][split], settings.scored_tasks
+        features = normalize(embed(encoder, scored.images, run.device))
+        return [nearest_mean_accuracy(features, scored.labels, shots=n, tasks=tasks, seed=run.seed) for n in shots]
+
+    state = {"model": encoder, "tasks": tasks, "reg": reg, **descent.state}
+    run.fit(step, steps=settings.steps, state=state)
+    seconds = run.seconds
+    one_shot, five_shot = accuracies(settings.scored, 1, 5)
+    return {"1-shot": one_shot, "5-shot": five_shot, "validation": accuracies("val", 1)[0], "seconds": seconds}

@@ -1,0 +1,22 @@
+"""All that a result of learning from augmented views depends on."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    dataset: str
+    side: int
+    width: int = 64
+    ways: int = 64
+    steps: int = 1500
+    lr: float = 5e-3
+    temperature: float = 0.07
+    confusers: int = 0
+    pseudo_labels: float = 0.0
+    uniformity: float = 0.0
+    inner_steps: int = 0  # above 0 the learner is MAML, as in UMTRA
+    inner_lr: float = 0.4
+    bfloat16: bool = False
+    scored: str = "test"
+    scored_tasks: int = 2000
