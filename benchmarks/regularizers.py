@@ -7,6 +7,7 @@ from pathlib import Path
 import regularizers_tuning
 from common.harness import Benchmark, Cell, Options, Results, main
 from common.suite import summary, tasks
+from common.suite.methods import BASELINES, RECOMMENDED
 
 PUBLISHED = Path(__file__).parent / "results"
 
@@ -27,7 +28,8 @@ def tuned_weights(options: Options) -> dict[str, float]:
 
 
 def cells(options: Options) -> Iterator[Cell]:
-    variants = summary.variants(tuned_weights(options).items())
+    tested = (*BASELINES, RECOMMENDED)
+    variants = summary.variants((name, weight) for name, weight in tuned_weights(options).items() if name in tested)
     return tasks.cells(options, variants, scored="test", held_out=options.held_out)
 
 

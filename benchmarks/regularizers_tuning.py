@@ -18,7 +18,7 @@ BENCHMARK = Benchmark(
     cells=cells,
     run=tasks.run,
     metrics={"score": "Validation score (%)"},
-    seeds={"smoke": 1, "cpu": 2, "paper": 2},
+    seeds={"smoke": 1, "cpu": 1, "paper": 3},
     tables=summary.tables,
     plot=summary.heat_map,
 )

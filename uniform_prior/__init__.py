@@ -4,6 +4,7 @@ from uniform_prior.comparison import compare
 from uniform_prior.diagnostics import diagnose, plot_diagnostics
 from uniform_prior.divergences.adversarial import Adversarial
 from uniform_prior.divergences.quantile import Quantile
+from uniform_prior.divergences.sample_quantile import SampleQuantile
 from uniform_prior.divergences.sliced_wasserstein import SlicedWasserstein
 from uniform_prior.regularizer import UniformityRegularizer
 from uniform_prior.tasks import DivergentTaskSampler, Reptile
@@ -13,6 +14,7 @@ __all__ = [
     "DivergentTaskSampler",
     "Quantile",
     "Reptile",
+    "SampleQuantile",
     "SlicedWasserstein",
     "UniformityRegularizer",
     "compare",

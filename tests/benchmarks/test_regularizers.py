@@ -7,10 +7,10 @@ import regularizers
 import regularizers_tuning
 import small_data
 from benchmark_runs import dry_run, smoke
-from common.harness import main
+from common.harness import Results, main
 from common.harness.results import Row
 from common.suite import summary
-from common.suite.methods import METHODS, ByGradientRatio, ScaleFree, Step
+from common.suite.methods import CANDIDATES, METHODS, RECOMMENDED, ByGradientRatio, ScaleFree, Step
 from common.suite.tasks import TASKS
 
 TUNED = [name for name, task in TASKS.items() if not task.held_out]
@@ -84,6 +84,13 @@ def test_the_best_mean_wins_and_an_unfinished_or_diverged_weight_does_not():
     for weight, by_task in zip(METHODS["KoLeo"].weights, by_weight, strict=True):
         scores[summary.variant_name("KoLeo", weight)] = by_task
     assert summary.chosen_weights(results_of(scores)) == {"KoLeo": METHODS["KoLeo"].weights[1]}
+
+
+def test_the_recommended_setting_is_the_best_candidate_of_the_published_tuning():
+    (tuning,) = Results.load_all(regularizers_tuning.BENCHMARK, regularizers.PUBLISHED)
+    weights, gains = summary.chosen_weights(tuning), summary.gains(tuning)
+    best = max(CANDIDATES, key=lambda name: summary.mean_gain(gains[summary.variant_name(name, weights[name])]).mean)
+    assert (best, weights[best]) == (RECOMMENDED, 1.0)
 
 
 def test_the_table_gives_the_mean_the_median_and_the_worst_task_over_shared_seeds():

@@ -64,12 +64,12 @@ def test_the_default_augmentation_follows_the_channels(channels, preset):
 
 @pytest.mark.parametrize("count", [5, 6, 40])
 def test_a_data_set_as_small_as_a_task_serves(count):
-    strategy = AugmentedViews(augment=unchanged, pseudo_labels=0.5, memory=1)
+    strategy = AugmentedViews(augment=unchanged, confusers=3, pseudo_labels=0.5, memory=1)
     assert len(served(images(count), strategy, ways=5, tasks=3).unique()) == 5
 
 
 def test_a_resumed_sampler_serves_the_same_tasks_and_nothing_else_changes():
-    model, strategy = encoder(), AugmentedViews(pseudo_labels=0.5, memory=70)
+    model, strategy = encoder(), AugmentedViews(confusers=3, pseudo_labels=0.5, memory=70)
     unbroken, resumed = (DivergentTaskSampler(images(), model, strategy=strategy, num_tasks=8) for _ in range(2))
     weights, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     with torch.inference_mode():
@@ -85,9 +85,9 @@ def test_only_the_random_choice_works_in_a_worker():
         tasks = DivergentTaskSampler(images(), encoder(), strategy=strategy, num_tasks=1)
         return next(iter(DataLoader(tasks, collate_fn=tasks.collate, num_workers=1)))
 
-    assert first_batch(AugmentedViews(confusers=0))["test"][0].shape == (1, 25, 1, 6, 6)
+    assert first_batch(AugmentedViews())["test"][0].shape == (1, 25, 1, 6, 6)
     with pytest.raises(RuntimeError, match="num_workers=0"):
-        first_batch(AugmentedViews())
+        first_batch(AugmentedViews(confusers=3))
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,10 @@ class Recorder:
             waits = self._rehearse(step)
             yield
             graph = None if waits else self._record(step)
+            repeat = step if graph is None else graph.replay
             while True:
-                yield step() if graph is None else graph.replay()
+                repeat()
+                yield
 
         return calls().__next__
 

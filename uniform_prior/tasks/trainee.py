@@ -22,8 +22,8 @@ class Trainee:
 
     def minimise(self, loss: Tensor) -> None:
         (gradient,) = torch.autograd.grad(loss, self.weights)
-        state = [self.weights.detach()], [gradient.contiguous()], [self._means], [self.squares], [], [self.steps]
         adam(
-            *state, fused=self._fused, amsgrad=False, beta1=self._momentum, beta2=0.999, lr=self._lr, weight_decay=0,
+            [self.weights.detach()], [gradient.contiguous()], [self._means], [self.squares], [], [self.steps],
+            fused=self._fused, amsgrad=False, beta1=self._momentum, beta2=0.999, lr=self._lr, weight_decay=0,
             eps=1e-8, maximize=False,
         )  # fmt: skip

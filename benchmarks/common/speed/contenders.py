@@ -11,10 +11,10 @@ from torch import Tensor
 
 from common.speed.plain import PlainAdversarial
 from common.speed.timing import Work
-from uniform_prior import Adversarial, Quantile, UniformityRegularizer
+from uniform_prior import Adversarial, SampleQuantile, UniformityRegularizer
 from uniform_prior.divergences.base import Divergence
 
-RECOMMENDED: Divergence = Quantile()
+RECOMMENDED: Divergence = SampleQuantile()
 
 
 def name_of(divergence: Divergence) -> str:

@@ -74,13 +74,13 @@ def _convolutions(model: nn.Sequential, pool: Tensor, operations: int) -> Work:
     """Forward and backward through torch's convolutions and nothing else, for as many operations as the search has."""
     layers = nn.Sequential(*(layer for layer in _in_channels_last(model) if isinstance(layer, nn.Conv2d)))
 
-    def one_pass() -> None:
+    def one_pass() -> object:
         output = layers(pool)
-        torch.autograd.grad(output, list(layers.parameters()), output.detach())
+        return torch.autograd.grad(output, list(layers.parameters()), output.detach())
 
     passes = round(operations / counted_operations(one_pass))
     return lambda: [one_pass() for _ in range(passes)]
 
 
 def _in_channels_last(model: nn.Sequential) -> nn.Sequential:
-    return copy.deepcopy(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return copy.deepcopy(model).to(memory_format=torch.channels_last)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Uniform
 
-from uniform_prior import Adversarial, Quantile, SlicedWasserstein, UniformityRegularizer
+from uniform_prior import Adversarial, Quantile, SampleQuantile, SlicedWasserstein, UniformityRegularizer
 
 
 class Step(NamedTuple):
@@ -90,12 +90,6 @@ def _vicreg(features: Tensor) -> Tensor:
     return terms.variance_loss(features) + terms.covariance_loss(features) / 25
 
 
-def _by_sample(seed: int) -> Callable[[Tensor], Tensor]:
-    """Each sample's sorted coordinates are pulled to the prior's quantiles."""
-    term = _prior_term(seed, Quantile(decorrelation=0))
-    return lambda features: term(features.T)
-
-
 _URM = Adversarial(tanh=True, activation="leaky_relu", lr=1e-3)
 _SMALL, _MEDIUM, _LARGE = (0.001, 0.005, 0.02, 0.1), (0.005, 0.02, 0.1, 0.5), (0.02, 0.1, 0.5, 2.0)
 _HEAVY = (0.5, 1.0, 2.0, 5.0)
@@ -117,6 +111,7 @@ CANDIDATES = {
     "quantile, scale-free": Method(lambda _, seed: ScaleFree(_prior_term(seed, Quantile())), _LARGE),
     "quantile, U(0, 1)": Method(lambda _, seed: Term(_prior_term(seed, Quantile(), prior=Uniform(0.0, 1.0))), _LARGE),
     "quantile, projected": Method(lambda width, seed: Projected(_prior_term(seed, Quantile()), width), _LARGE),
-    "sample quantile": Method(lambda _, seed: Term(_by_sample(seed)), _HEAVY),
+    "sample quantile": Method(lambda _, seed: Term(_prior_term(seed, SampleQuantile())), _HEAVY),
 }
 METHODS = BASELINES | CANDIDATES
+RECOMMENDED = "sample quantile"  # the best candidate on validation data, and the only one that meets the test data

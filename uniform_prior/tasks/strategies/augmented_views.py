@@ -1,4 +1,4 @@
-"""Tasks that are novel, since the model confuses their images, and robust, since augmentation keeps the labels."""
+"""Tasks that are robust, since augmentation keeps the labels, and can be novel, if the model confuses their images."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _SPARED = 2  # an image's very nearest neighbours are too often of its own class
 
 @dataclass(frozen=True, kw_only=True)
 class AugmentedViews(Strategy):
-    """A class is several augmented views of one image, and a task's images are ones that the model finds alike.
+    """A class is several augmented views of one image. A task's images are random, or ones the model finds alike.
 
     Args:
         augment: From a batch of images to a randomly changed batch of the same shape. The default is
@@ -33,7 +33,7 @@ class AugmentedViews(Strategy):
     """
 
     augment: Augment | None = None
-    confusers: int = 3
+    confusers: int = 0
     pseudo_labels: float = 0.0
     memory: int = 8192
 

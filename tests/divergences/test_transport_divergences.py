@@ -5,9 +5,10 @@ from scipy import stats
 from torch.distributions import Normal, Uniform
 
 from support import assert_identical
-from uniform_prior import Quantile, SlicedWasserstein, UniformityRegularizer
+from uniform_prior import Quantile, SampleQuantile, SlicedWasserstein, UniformityRegularizer
 
-each_divergence = pytest.mark.parametrize("divergence", [Quantile(), SlicedWasserstein()], ids=repr)
+each_divergence = pytest.mark.parametrize("divergence", [Quantile(), SlicedWasserstein(), SampleQuantile()], ids=repr)
+each_batch_divergence = pytest.mark.parametrize("divergence", [Quantile(), SlicedWasserstein()], ids=repr)
 
 
 def measure(divergence, features, **options):
@@ -33,6 +34,29 @@ def test_quantile_equals_a_naive_loop(shape, prior, decorrelation):
     torch.testing.assert_close(torch.autograd.grad(ours, features), torch.autograd.grad(naive, features))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", [(16, 5), (1, 16), (2, 1)])
+@pytest.mark.parametrize("prior", [Uniform(-1.0, 1.0), Normal(1.0, 2.0)], ids=repr)
+def test_sample_quantile_equals_a_naive_loop_over_lone_samples(shape, prior):
+    features = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    targets = prior.icdf((torch.arange(shape[1], dtype=torch.float64) + 0.5) / shape[1])
+    naive = sum((row.sort().values - targets).square().mean() for row in features) / len(features)
+    ours = measure(SampleQuantile(), features, prior=prior)
+    torch.testing.assert_close(ours, naive)
+    torch.testing.assert_close(torch.autograd.grad(ours, features), torch.autograd.grad(naive, features))
+
+
+def test_sample_quantile_after_a_relu_silences_half_of_each_sample_and_spreads_the_rest():
+    inputs = (5 * torch.rand(3, 40) + 0.1).requires_grad_()
+    reg, optimizer = UniformityRegularizer(divergence=SampleQuantile(), weight=1), torch.optim.SGD([inputs], 10)
+    for _ in range(100):
+        optimizer.zero_grad()
+        reg(inputs.relu()).backward()
+        optimizer.step()
+    expected = torch.linspace(-0.975, 0.975, 40).relu().expand(3, -1)
+    torch.testing.assert_close(inputs.relu().sort().values, expected, atol=1e-3, rtol=0)
+
+
 def test_quantile_reports_its_two_terms():
     features = (100 * torch.randn(50, 3) @ torch.randn(3, 6)).requires_grad_()
     reg = UniformityRegularizer(divergence=Quantile(decorrelation=1e3))
@@ -53,7 +77,7 @@ def test_sliced_wasserstein_has_the_gradient_of_its_value():
     assert torch.autograd.gradcheck(lambda rows: measure(SlicedWasserstein(directions=4), rows), features)
 
 
-@each_divergence
+@each_batch_divergence
 def test_copies_of_one_coordinate_become_independent_draws_from_the_prior(divergence):
     features = (3 + torch.randn(200, 1) + 0.05 * torch.randn(200, 2)).requires_grad_()
     reg, optimizer = UniformityRegularizer(divergence=divergence), torch.optim.Adam([features], 0.1)
@@ -100,7 +124,7 @@ def test_a_discriminators_state_is_refused(divergence):
         UniformityRegularizer(divergence=divergence).load_state_dict(UniformityRegularizer().state_dict())
 
 
-@each_divergence
+@each_batch_divergence
 def test_a_batch_of_one_row_warns(divergence):
     with pytest.warns(UserWarning, match="one row.*drop_last"):
         assert measure(divergence, torch.randn(1, 4, requires_grad=True)).isfinite()
