@@ -5,7 +5,6 @@ from uniform_prior.diagnostics import diagnose, plot_diagnostics
 from uniform_prior.divergences.adversarial import Adversarial
 from uniform_prior.divergences.quantile import Quantile
 from uniform_prior.divergences.sample_quantile import SampleQuantile
-from uniform_prior.divergences.sliced_wasserstein import SlicedWasserstein
 from uniform_prior.regularizer import UniformityRegularizer
 from uniform_prior.tasks import DivergentTaskSampler, Reptile
 
@@ -15,7 +14,6 @@ __all__ = [
     "Quantile",
     "Reptile",
     "SampleQuantile",
-    "SlicedWasserstein",
     "UniformityRegularizer",
     "compare",
     "diagnose",

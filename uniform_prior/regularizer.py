@@ -171,17 +171,16 @@ class UniformityRegularizer(nn.Module):
         return loss
 
     def _measure(self, features: Tensor, state: State) -> Measurement:
-        stream = rank()
         if isinstance(self._divergence, BatchDivergence):
             if self._divergence.across_ranks:
-                features, stream = rows_of_all_ranks(features), 0
+                features = rows_of_all_ranks(features)
             if len(features) == 1:
                 warnings.warn(
                     f"{type(self._divergence).__name__} got a batch of one row, which has no spread to match. Use "
                     "larger batches and drop_last=True, or call reg() once after several forward passes.",
                     stacklevel=2,
                 )
-        prior = PriorSampler(self._prior, derive_seed(state.seed, stream, state.steps))
+        prior = PriorSampler(self._prior, derive_seed(state.seed, rank(), state.steps))
         return self._divergence.measure(features, prior, state.learned, state.steps)
 
     def _set_state(self, state: State) -> None:

@@ -4,11 +4,11 @@ import torch
 from scipy import stats
 from torch.distributions import Normal, Uniform
 
+from common.suite.sliced_wasserstein import SlicedWasserstein
 from support import assert_identical
-from uniform_prior import Quantile, SampleQuantile, SlicedWasserstein, UniformityRegularizer
+from uniform_prior import Quantile, SampleQuantile, UniformityRegularizer
 
-each_divergence = pytest.mark.parametrize("divergence", [Quantile(), SlicedWasserstein(), SampleQuantile()], ids=repr)
-each_batch_divergence = pytest.mark.parametrize("divergence", [Quantile(), SlicedWasserstein()], ids=repr)
+each_divergence = pytest.mark.parametrize("divergence", [Quantile(), SampleQuantile()], ids=repr)
 
 
 def measure(divergence, features, **options):
@@ -77,7 +77,7 @@ def test_sliced_wasserstein_has_the_gradient_of_its_value():
     assert torch.autograd.gradcheck(lambda rows: measure(SlicedWasserstein(directions=4), rows), features)
 
 
-@each_batch_divergence
+@pytest.mark.parametrize("divergence", [Quantile(), SlicedWasserstein()], ids=repr)
 def test_copies_of_one_coordinate_become_independent_draws_from_the_prior(divergence):
     features = (3 + torch.randn(200, 1) + 0.05 * torch.randn(200, 2)).requires_grad_()
     reg, optimizer = UniformityRegularizer(divergence=divergence), torch.optim.Adam([features], 0.1)
@@ -124,25 +124,17 @@ def test_a_discriminators_state_is_refused(divergence):
         UniformityRegularizer(divergence=divergence).load_state_dict(UniformityRegularizer().state_dict())
 
 
-@each_batch_divergence
-def test_a_batch_of_one_row_warns(divergence):
+def test_a_batch_of_one_row_warns():
     with pytest.warns(UserWarning, match="one row.*drop_last"):
-        assert measure(divergence, torch.randn(1, 4, requires_grad=True)).isfinite()
+        assert measure(Quantile(), torch.randn(1, 4, requires_grad=True)).isfinite()
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "value"),
-    [
-        (Quantile, "decorrelation", -1),
-        (Quantile, "decorrelation", float("nan")),
-        (Quantile, "across_ranks", "no"),
-        (SlicedWasserstein, "directions", 0),
-        (SlicedWasserstein, "across_ranks", 1),
-    ],
+    ("name", "value"), [("decorrelation", -1), ("decorrelation", float("nan")), ("across_ranks", "no")]
 )
-def test_a_bad_option_is_named(kind, name, value):
+def test_a_bad_option_is_named(name, value):
     with pytest.raises(ValueError, match=f"{name} must be"):
-        kind(**{name: value})
+        Quantile(**{name: value})
 
 
 @pytest.mark.cuda

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from support import Net, assert_close_state, assert_identical, batch, regularizer, torchrun, train
-from uniform_prior import Quantile, SlicedWasserstein
+from uniform_prior import Quantile
 
 pytestmark = pytest.mark.xdist_group("two ranks")
 
@@ -49,13 +49,12 @@ def test_two_ranks_equal_one_process_on_the_whole_batch(ranks, case):
     torch.testing.assert_close(ranks[0][case]["state"], model.state_dict(), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", [Quantile, SlicedWasserstein])
-def test_uneven_ranks_get_the_loss_and_the_gradient_of_the_whole_batch(ranks, kind):
+def test_uneven_ranks_get_the_loss_and_the_gradient_of_the_whole_batch(ranks):
     model = Net()
-    loss = regularizer(divergence=kind())(model.features(batch(0, size=8)[0]))
+    loss = regularizer(divergence=Quantile())(model.features(batch(0, size=8)[0]))
     loss.backward()
     for rank in ranks:
-        torch.testing.assert_close(rank[kind.__name__], {"loss": loss.detach(), "gradient": model.stem.weight.grad})
+        torch.testing.assert_close(rank["Quantile"], {"loss": loss.detach(), "gradient": model.stem.weight.grad})
 
 
 def test_a_rank_may_measure_its_own_batch_alone(ranks):

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from support import Net, batch, regularizer
-from uniform_prior import Quantile, SlicedWasserstein
+from uniform_prior import Quantile
 
 
 class RecordedPrior:
@@ -86,7 +86,6 @@ if __name__ == "__main__":
         "fsdp layer": fsdp(True),
         "fsdp root": fsdp(False),
         "Quantile": uneven_gradients(Quantile()),
-        "SlicedWasserstein": uneven_gradients(SlicedWasserstein()),
         "own batch": uneven_gradients(Quantile(across_ranks=False)),
     }
     torch.save(seen, Path(sys.argv[1]) / f"{dist.get_rank()}.pt")

@@ -26,7 +26,7 @@ SMALLEST_POOL_SIZE = 40  # the index memorises fewer images, and then no task ha
 
 class DivergentTaskSampler(Dataset[Episode]):
     """Few-shot tasks from unlabelled images. Task `i` depends only on the seed, epoch, rank and live model,
-    and under `AugmentedViews` on the features that earlier tasks left in the sampler's memory.
+    and, where `AugmentedViews` finds neighbours, on the features that earlier tasks left in the sampler's memory.
 
     Args:
         dataset: A tensor of images, a torch `Dataset` or a torchmeta data set. Its labels are ignored.

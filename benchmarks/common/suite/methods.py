@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Uniform
 
-from uniform_prior import Adversarial, Quantile, SampleQuantile, SlicedWasserstein, UniformityRegularizer
+from common.suite.sliced_wasserstein import SlicedWasserstein
+from uniform_prior import Adversarial, Quantile, SampleQuantile, UniformityRegularizer
 
 
 class Step(NamedTuple):

@@ -1,4 +1,4 @@
-"""The sliced Wasserstein distance (Rabin et al., 2011)."""
+"""The sliced Wasserstein distance (Rabin et al., 2011), a candidate that is not part of the library."""
 
 from dataclasses import dataclass
 
@@ -6,27 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uniform_prior._checks import is_count, require
 from uniform_prior.divergences._transport import transport_cost
-from uniform_prior.divergences.base import BatchDivergence, Measurement
+from uniform_prior.divergences.base import Divergence, Measurement
 from uniform_prior.prior import PriorSampler
 from uniform_prior.state import derive_seed
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlicedWasserstein(BatchDivergence):
-    """Features and prior samples are compared along random directions. It needs no discriminator.
-
-    Args:
-        directions: How many unit directions each call draws.
-        across_ranks: With several processes, measure all their batches as one.
-    """
+class SlicedWasserstein(Divergence):
+    """Features and prior samples are compared along random directions."""
 
     directions: int = 128
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(is_count(self.directions), "directions", self.directions, "a positive integer, such as 128")
 
     def measure(self, features: Tensor, prior: PriorSampler, state: dict[str, Tensor], step: int) -> Measurement:
         generator = torch.Generator(features.device).manual_seed(derive_seed(prior.seed, "directions"))
