@@ -11,7 +11,7 @@ from uniform_prior.prior import PriorSampler, open_interval
     "prior", [Uniform(-1.0, 1.0), Normal(0.0, 5**0.5), Laplace(1.0, 2.0), Exponential(3.0)], ids=str
 )
 def test_samples_follow_the_prior(prior):
-    samples = PriorSampler(prior, seed=1).sample_like(torch.empty(100, 50))
+    samples = PriorSampler(prior, seed=1).fill(torch.empty(100, 50))
     assert stats.kstest(prior.cdf(samples).flatten().numpy(), "uniform").pvalue > 0.01
 
 
@@ -20,7 +20,7 @@ def test_samples_follow_the_prior(prior):
 @pytest.mark.parametrize("prior", [Uniform(-1.0, 1.0), Uniform(0.3, 4.0), Normal(0.0, 1.0)], ids=str)
 def test_samples_are_the_icdf_of_the_seeds_levels(prior, dtype, device):
     levels = torch.rand(30, 50, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(1))
-    torch.testing.assert_close(PriorSampler(prior, seed=1).sample_like(levels), prior.icdf(levels))
+    torch.testing.assert_close(PriorSampler(prior, seed=1).fill(torch.empty_like(levels)), prior.icdf(levels))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -36,9 +36,6 @@ class PriorSampler:
     prior: Distribution
     seed: int
 
-    def sample_like(self, features: Tensor) -> Tensor:
-        return self.fill(features.new_empty(features.shape))
-
     def fill(self, samples: Tensor) -> Tensor:
         """Overwrites a contiguous tensor with samples."""
         generator = torch.Generator(samples.device).manual_seed(self.seed)

@@ -263,3 +263,12 @@ def test_the_manuals_program_runs(tmp_path, monkeypatch):
     assert [difference.pairs for difference in names["result"].differences.values()] == [3, 3]
     assert all(difference.verdict != "no verdict" for difference in names["result"].differences.values())
     assert (tmp_path / "features.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("name", "higher_is_better", "expected"),
+    [("loss", True, 1), ("val/Error_rate", True, 1), ("loss", False, 0), ("glossary", True, 0)],
+)
+def test_a_cost_that_is_judged_as_a_score_warns_once(name, higher_is_better, expected, recwarn):
+    compare(lambda setting, seed: {name: (1 + setting) * (1 + seed)}, SETTINGS, higher_is_better=higher_is_better)
+    assert sum("higher_is_better=False" in str(warning.message) for warning in recwarn) == expected

@@ -53,3 +53,14 @@ def test_only_the_figure_needs_matplotlib(monkeypatch):
     diagnosis = diagnose(torch.randn(30, 4))
     with pytest.raises(ModuleNotFoundError, match=r"matplotlib .* pip install 'uniform-prior\[analysis\]'"):
         plot_diagnostics(diagnosis)
+
+
+def test_what_is_not_features_gets_the_right_advice():
+    features, labels = torch.randn(8, 3), torch.arange(8) % 2
+    for wrong in ([diagnose(features)] * 2, diagnose(features).metrics(), {"a": (features, labels)}):
+        with pytest.raises(TypeError, match="dict of either by name"):
+            plot_diagnostics(wrong)
+    with pytest.raises(TypeError, match="Run the model"):
+        diagnose(torch.nn.Linear(2, 2))
+    with pytest.raises(TypeError, match=r"order is \(features, labels\)"):
+        diagnose(labels, features)

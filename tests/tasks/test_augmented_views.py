@@ -100,6 +100,21 @@ def test_a_bad_option_is_named(option):
         AugmentedViews(**option)
 
 
+@pytest.mark.parametrize(
+    ("shape", "augment", "message"),
+    [
+        ((9, 8, 8, 3), None, "channels last.*permute"),
+        ((9, 8, 8, 1), None, "channels last.*permute"),
+        ((9, 1, 8, 8), lambda batch: (255 * batch).byte(), "must return floats"),
+        ((9, 1, 8, 8), lambda batch: batch / 0, "NaN or infinity"),
+        ((9, 1, 8, 8), Augmentation.for_strokes, r"Augmentation\.for_strokes\(\)"),
+    ],
+)
+def test_views_that_would_be_garbage_are_refused(shape, augment, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        DivergentTaskSampler(torch.rand(shape), None, strategy=AugmentedViews(augment=augment))[0]
+
+
 def test_the_manuals_example_serves_every_task():
     (block,) = code_blocks(ROOT / "docs" / "augmented-tasks.md", "python")
     exec(block, names := {})

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 import time
 import warnings
@@ -20,6 +21,7 @@ from uniform_prior.comparison.storage import ResultsFile
 from uniform_prior.comparison.verdicts import IGNORES_SEED, IGNORES_SETTING
 
 Setting = TypeVar("Setting")
+_NAME_OF_A_COST = re.compile(r"(?<![a-z])(loss|err|error|perplexity|nll|r?mse|mae)(?![a-z])", re.IGNORECASE)
 
 
 def compare(
@@ -42,7 +44,7 @@ def compare(
             generators of Python, NumPy and torch are seeded for each call and restored after it.
         settings: Anything that `train` understands, by name. The first is the baseline.
         seeds: How many seeds, counted from 0, or the seeds themselves.
-        metric: The entry of the dict to judge. The default is the first.
+        metric: The entry of the dict to judge. The default is the first that is a single number.
         higher_is_better: False for a loss or an error rate.
         confidence: The chance that all the intervals hold at once.
         results_file: Each finished run is added to this file, and the runs that it holds are not repeated.
@@ -102,7 +104,13 @@ def _doubts(comparison: Comparison, name: str, *, changed: bool) -> list[str]:
     doubts = [note for note in difference.notes if note in (IGNORES_SETTING, IGNORES_SEED)] if difference else []
     if changed:
         doubts.append("train changed this setting, so later seeds get another one. Make train work on a copy.")
-    return [f"{name!r}, in the runs so far: {doubt}" for doubt in doubts]
+    doubts = [f"{name!r}, in the runs so far: {doubt}" for doubt in doubts]
+    if comparison._higher_is_better and _NAME_OF_A_COST.search(comparison.metric):
+        doubts.append(
+            f"A higher {comparison.metric!r} counts as better. If it is not, pass higher_is_better=False or another "
+            "metric=, or call the result's by()."
+        )
+    return doubts
 
 
 def _how_to_resume(file: ResultsFile | None) -> str:

@@ -31,6 +31,12 @@ def plot_diagnostics(features: Any) -> Figure:
     new_figure = import_extra("matplotlib.figure", extra="analysis").Figure
     named = features if isinstance(features, Mapping) else {"features": features}
     require(len(named) > 0, "features", features, "a diagnosis, or a dict with at least one")
+    for value in named.values():
+        if not isinstance(value, Diagnosis) and not hasattr(value, "__array__"):
+            raise TypeError(
+                f"plot_diagnostics cannot draw a {type(value).__name__}. Pass features, the result of "
+                'diagnose(features, labels), or a dict of either by name, as in {"before": first, "after": second}.'
+            )
     diagnoses = [value if isinstance(value, Diagnosis) else diagnose(value) for value in named.values()]
     names = [textwrap.fill(str(name), 28) for name in named]
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from uniform_prior.diagnostics.blocks import lines_per_block
 from uniform_prior.layout import Layout
@@ -21,6 +22,8 @@ def as_matrix(features: Any, pool: Pool) -> Tensor:
         features = _from_array(features)
     if isinstance(features, list) and len(features) > 1 and not callable(pool):
         raise TypeError("features must be one tensor or array, but is a list. Join batches with torch.cat(features).")
+    if not callable(pool):
+        _check_kind(features)
     if callable(pool) or not isinstance(features, Tensor) or features.dim() < 2 or not features.numel():
         return pooling.finish(pooling.reduce(features)).detach()
     if features.dim() == 2 and features.is_floating_point():
@@ -44,6 +47,16 @@ def rows_of_classes(labels: Any, rows: int) -> list[list[int]]:
             f"{len(classes)}. Pass rows of several classes, or leave out the labels."
         )
     return list(classes.values())
+
+
+def _check_kind(features: Any) -> None:
+    """Pooling's own errors would advise a `pool=` that cannot help here."""
+    if isinstance(features, nn.Module | DataLoader | Dataset):
+        raise TypeError(
+            f"features must be a layer's outputs, but is a {type(features).__name__}. Run the model on your data first."
+        )
+    if isinstance(features, Tensor) and features.dim() == 1 and not features.is_floating_point():
+        raise TypeError("features must be floating point, but look like labels. The order is (features, labels).")
 
 
 def _label(label: Any) -> str | bytes | float:

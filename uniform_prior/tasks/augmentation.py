@@ -17,6 +17,8 @@ _KNOTS = 5  # of the warp, along each side
 def check_augment(augment: object) -> None:
     if not callable(augment) or isinstance(augment, type):
         raise TypeError(f"augment must be a function of a batch of images, but is {augment!r}.")
+    if getattr(augment, "__self__", None) is Augmentation:
+        raise TypeError(f"augment must be the preset itself. Call it: Augmentation.{augment.__name__}().")
 
 
 def augmented_copy(augment: Augment, originals: Tensor) -> Tensor:
@@ -24,6 +26,12 @@ def augmented_copy(augment: Augment, originals: Tensor) -> Tensor:
     if not isinstance(copy, Tensor) or copy.shape != originals.shape:
         found = tuple(copy.shape) if isinstance(copy, Tensor) else type(copy).__name__
         raise ValueError(f"augment must return a tensor of its input's shape, {tuple(originals.shape)}, not {found}.")
+    if not copy.is_floating_point():
+        raise ValueError(
+            f"augment must return floats in its input's range, not {copy.dtype}. End it with a conversion."
+        )
+    if not copy.isfinite().all():
+        raise ValueError("augment returned NaN or infinity for finite images. Look for a division by zero in it.")
     return copy
 
 
@@ -77,6 +85,11 @@ class Augmentation:
             raise ValueError(
                 f"Augmentation needs a float tensor (images, channels, height, width), but got {found}. "
                 "Give grey images a channel axis, and pass an augment= of your own for other data."
+            )
+        if images.shape[3] in (1, 3, 4) and images.shape[1] > 4:
+            raise ValueError(
+                f"Augmentation needs (images, channels, height, width), but {tuple(images.shape)} seems to have its "
+                "channels last. Pass torch.as_tensor(images).permute(0, 3, 1, 2), or transform with ToTensor()."
             )
         changed = images.to(torch.promote_types(images.dtype, torch.float32))
         with torch.autocast(images.device.type, enabled=False):

@@ -21,5 +21,5 @@ class SlicedWasserstein(Divergence):
     def measure(self, features: Tensor, prior: PriorSampler, state: dict[str, Tensor], step: int) -> Measurement:
         generator = torch.Generator(features.device).manual_seed(derive_seed(prior.seed, "directions"))
         directions = F.normalize(features.new_empty(self.directions, features.shape[1]).normal_(generator=generator))
-        targets = (directions @ prior.sample_like(features).T).sort().values
+        targets = (directions @ prior.fill(features.new_empty(features.shape)).T).sort().values
         return Measurement(transport_cost(directions @ features.T, targets), state, {})
