@@ -7,6 +7,7 @@ from torch.distributions import Normal, Uniform
 from common.suite.sliced_wasserstein import SlicedWasserstein
 from support import assert_identical
 from uniform_prior import Quantile, SampleQuantile, UniformityRegularizer
+from uniform_prior.divergences._transport import stable_order
 
 each_divergence = pytest.mark.parametrize("divergence", [Quantile(), SampleQuantile()], ids=repr)
 
@@ -55,6 +56,13 @@ def test_sample_quantile_after_a_relu_silences_half_of_each_sample_and_spreads_t
         optimizer.step()
     expected = torch.linspace(-0.975, 0.975, 40).relu().expand(3, -1)
     torch.testing.assert_close(inputs.relu().sort().values, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(64, 512), (700, 50), (1, 40_000)])
+def test_the_radix_sort_orders_as_argsort_does(shape):
+    special = torch.tensor([0.0, -0.0, 1.0, -1.0, 1e-42, -1e-42, 3e38, -3e38, torch.inf, -torch.inf])
+    lines = torch.randn(shape).where(torch.rand(shape) < 0.5, special[torch.randint(len(special), shape)])
+    assert torch.equal(stable_order(lines), lines.argsort(stable=True))
 
 
 def test_quantile_reports_its_two_terms():

@@ -77,6 +77,7 @@ def tables(results: Results) -> list[str]:
 def heat_map(results: Results) -> Path:
     rows = [row for row in results.rows if row.baseline]
     variants, tasks = (list(dict.fromkeys(getattr(row, key) for row in rows)) for key in ("variant", "cell"))
+    tasks.sort(key=list(TASKS).index)
     values = np.full((len(variants), len(tasks)), np.nan)
     for row in rows:
         if difference := results.difference(row, "score"):
