@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from types import MethodType
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ _KNOTS = 5  # of the warp, along each side
 def check_augment(augment: object) -> None:
     if not callable(augment) or isinstance(augment, type):
         raise TypeError(f"augment must be a function of a batch of images, but is {augment!r}.")
-    if getattr(augment, "__self__", None) is Augmentation:
+    if isinstance(augment, MethodType) and augment.__self__ is Augmentation:
         raise TypeError(f"augment must be the preset itself. Call it: Augmentation.{augment.__name__}().")
 
 
