@@ -10,9 +10,10 @@ from common.divergent.settings import WAYS
 from common.networks import conv_blocks
 
 
-def reptile_network(dataset: str, side: int) -> nn.Sequential:
+def reptile_network(dataset: str, side: int, width: int | None = None) -> nn.Sequential:
     norm, relu = partial(nn.BatchNorm2d, eps=1e-3, track_running_stats=False), nn.ReLU(inplace=True)
-    channels, width, stride = (1, 64, 2) if dataset == "omniglot" else (3, 32, 1)
+    channels, usual_width, stride = (1, 64, 2) if dataset == "omniglot" else (3, 32, 1)
+    width = width or usual_width
     ending = [relu] if stride == 2 else [nn.MaxPool2d(2, ceil_mode=True), relu]
     layers = conv_blocks(channels, [width] * 4, stride=stride, ending=ending, norm=norm)
     head = nn.Linear(width * math.ceil(side / 2**4) ** 2, WAYS)
