@@ -3,6 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,24 +13,30 @@ from torch.utils.data import Dataset, get_worker_info
 from uniform_prior._autocast import without_autocast
 from uniform_prior._checks import is_count, is_integer, require, require_state
 from uniform_prior._distributed import rank, world_size
+from uniform_prior.tasks.batch_shapes import collate_easyfsl, collate_learn2learn
 from uniform_prior.tasks.episodes import Episode, collate, episode_of
 from uniform_prior.tasks.epochs import EpochTracker
 from uniform_prior.tasks.memory import FeatureMemory
 from uniform_prior.tasks.precision import wide_default_dtype
 from uniform_prior.tasks.randomness import generator_from
+from uniform_prior.tasks.strategies.augmented_views import AugmentedViews
 from uniform_prior.tasks.strategies.base import Rejection, Strategy, Task
 from uniform_prior.tasks.strategies.checks import checked_attempts
 from uniform_prior.tasks.strategies.divergent import DivergentSearch
 from uniform_prior.tasks.strategies.request import Request
+from uniform_prior.tasks.torchmeta_sizes import Default, sizes_of, warn_of_other_sizes
 
 FORMAT_VERSION = 2
+_WAYS, _SHOTS, _TEST_SHOTS = Default(5), Default(1), Default(5)
+_TORCHMETA_TASKS = 1_000_000  # its loops count their batches and expect no end, yet a loader must shuffle the indices
 
 
 class DivergentTaskSampler(Dataset[Episode]):
     """Few-shot tasks from unlabelled images. Task `i` depends only on the seed, epoch, rank and live model,
     and, where `AugmentedViews` finds neighbours, on the features that earlier tasks left in the sampler's memory.
 
-    Each pass of a loader is a new epoch, unless you choose the epoch with `set_epoch`.
+    Each pass of a loader is a new epoch, unless you choose the epoch with `set_epoch`. Without a loader,
+    `inputs, targets = tasks[i]["train"][:]` gives one task's support set.
 
     Args:
         dataset: A tensor of images, a torch `Dataset` or a torchmeta data set. Its labels are ignored.
@@ -47,15 +54,17 @@ class DivergentTaskSampler(Dataset[Episode]):
     """
 
     collate = staticmethod(collate)
+    collate_easyfsl = staticmethod(collate_easyfsl)
+    collate_learn2learn = staticmethod(collate_learn2learn)
 
     def __init__(
         self,
         dataset: Any,
         model: nn.Module | None,
         *,
-        ways: int = 5,
-        shots: int | None = 1,
-        test_shots: int = 5,
+        ways: int = _WAYS,
+        shots: int | None = _SHOTS,
+        test_shots: int = _TEST_SHOTS,
         num_tasks: int = 1000,
         strategy: Strategy | None = None,
         seed: int = 0,
@@ -85,6 +94,48 @@ class DivergentTaskSampler(Dataset[Episode]):
         self._shots, self._num_tasks = shots and int(shots), int(num_tasks)
         self._rank = rank()
         self._epochs = EpochTracker(self._num_tasks)
+        warn_of_other_sizes(dataset, ways=ways, shots=shots, test_shots=test_shots)
+
+    @classmethod
+    def from_torchmeta(cls, dataset: Any, model: nn.Module | None = None, **options: Any) -> "DivergentTaskSampler":
+        """A stand-in for a torchmeta data set, with its ways, shots and test shots, that reads none of its labels.
+
+        The search needs a model, so without one the strategy is `AugmentedViews()`. An epoch has a million tasks.
+        `options` are those of the constructor, and override all of this.
+        """
+        sizes = sizes_of(dataset)
+        if not sizes:
+            raise TypeError(
+                f"from_torchmeta needs a torchmeta data set of classification tasks, but got a {type(dataset).__name__}"
+                ". For other images, call DivergentTaskSampler(dataset, model, ways=..., shots=...)."
+            )
+        if "shots" not in sizes and "shots" not in options:
+            raise ValueError(
+                'The data set has no ClassSplitter into "train" and "test" from which to take the shots. '
+                "Pass shots= and test_shots=."
+            )
+        if model is None and options.get("strategy") is None:
+            options["strategy"] = AugmentedViews()
+        return cls(dataset, model, **{"num_tasks": _TORCHMETA_TASKS} | sizes | options)
+
+    # Unlike properties, these let a subclass or a program keep an attribute of its own by the same name.
+    @cached_property
+    def ways(self) -> int:
+        return self._request.ways
+
+    @cached_property
+    def shots(self) -> int | None:
+        return self._shots
+
+    @cached_property
+    def test_shots(self) -> int:
+        """The queries that a class really has: 0 with `shots=None`."""
+        return (self._request.per_class or 0) - (self._shots or 0)
+
+    @cached_property
+    def num_classes_per_task(self) -> int:
+        """torchmeta's name for `ways`."""
+        return self._request.ways
 
     def __len__(self) -> int:
         self._epochs.claim()  # a rank asks this before it starts its workers
@@ -211,4 +262,5 @@ def _check_strategy(strategy: object, model: object) -> None:
         raise TypeError(f"strategy must be a Strategy object such as DivergentSearch(), but is {strategy!r}.")
     require(is_count(strategy.attempts), "The strategy's attempts", strategy.attempts, "a positive integer")
     if not isinstance(model, nn.Module) and (model is not None or strategy.reads_model):
-        raise TypeError(f"model must be the nn.Module that is being trained, but is a {type(model).__name__}.")
+        remedy = " Without a model, pass a strategy that reads none, such as AugmentedViews()." if model is None else ""
+        raise TypeError(f"model must be the nn.Module that is being trained, but is a {type(model).__name__}.{remedy}")
