@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 from collections import OrderedDict
 
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from torchmeta_support import CLASSES, IMAGES, identities, write_torchmeta_folders
 from uniform_prior.adapters.torchmeta import adapt, attach_maml, load
-from uniform_prior.tasks import DivergentSearch, DivergentTaskSampler, RandomLabels, Umtra
+from uniform_prior.tasks import AugmentedViews, DivergentSearch, DivergentTaskSampler, RandomLabels, Umtra
 
 SETS = {"omniglot": (1, 28, 28), "miniimagenet": (3, 84, 84), "cifar_fs": (3, 32, 32), "doublemnist": (3, 64, 64)}
 
@@ -22,8 +23,8 @@ def folder(tmp_path_factory):
     return write_torchmeta_folders(tmp_path_factory.mktemp("torchmeta"))
 
 
-def meta_dataset(name, folder):
-    return getattr(load().datasets.helpers, name)(str(folder), shots=1, ways=2, meta_train=True)
+def meta_dataset(name, folder, **sizes):
+    return getattr(load().datasets.helpers, name)(str(folder), meta_train=True, **{"shots": 1, "ways": 2} | sizes)
 
 
 def loader(tasks, **options):
@@ -111,3 +112,71 @@ def test_the_search_treats_torchmetas_batch_norm_as_torchs():
         return DivergentTaskSampler(torch.rand(60, 1, 6, 6), model, strategy=strategy)[0]["train"][:]
 
     torch.testing.assert_close(tasks(load().modules.MetaBatchNorm2d), tasks(nn.BatchNorm2d))
+
+
+def sizes(tasks):
+    return tasks.num_classes_per_task, tasks.shots, tasks.test_shots
+
+
+def test_one_line_before_the_model_exists_feeds_a_metric_learners_loop(folder):
+    utils = load().utils
+    labelled = meta_dataset("omniglot", folder, ways=3, shots=2, test_shots=4)
+    dataset = DivergentTaskSampler.from_torchmeta(labelled)
+    batches = utils.data.BatchMetaDataLoader(dataset, batch_size=2, shuffle=True, num_workers=1)
+    assert dataset.strategy == AugmentedViews()
+    assert len(batches) > 100_000  # such loops end by their own count
+
+    batch, theirs = next(iter(batches)), next(iter(loader(labelled)))
+    for ours, expected in zip(batch["train"] + batch["test"], theirs["train"] + theirs["test"], strict=True):
+        assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype)
+    (support, support_labels), (query, query_labels) = batch["train"], batch["test"]
+    support, query = support.flatten(2), query.flatten(2)
+    prototypes = utils.get_prototypes(support, support_labels, dataset.num_classes_per_task)
+    torch.testing.assert_close(prototypes, support.unflatten(1, (3, 2)).mean(2))
+    assert utils.matching_loss(support, support_labels, query, query_labels, 3).isfinite()
+
+
+def test_one_line_after_the_model_searches_with_it(folder):
+    dataset, model = meta_dataset("cifar_fs", folder, ways=3, shots=1, test_shots=2), meta_model(3)
+    found = DivergentTaskSampler.from_torchmeta(dataset, model)
+    assert found.strategy == DivergentSearch()
+    torch.testing.assert_close(found[0]["test"][:], sampler(dataset, model)[0]["test"][:], rtol=0, atol=0)
+
+
+def test_options_override_the_data_sets(folder):
+    dataset = meta_dataset("cifar_fs", folder, test_shots=3)
+    tasks = DivergentTaskSampler.from_torchmeta(dataset, ways=4, num_tasks=7, strategy=RandomLabels())
+    assert (sizes(tasks), len(tasks), tasks.strategy) == ((4, 1, 3), 7, RandomLabels())
+
+
+def test_a_composed_splitter_without_queries_is_read(folder):
+    dataset = meta_dataset("cifar_fs", folder)
+    dataset.dataset_transform = copy.copy
+    dataset = load().transforms.ClassSplitter(dataset, num_train_per_class=3)
+    assert sizes(DivergentTaskSampler.from_torchmeta(dataset)) == (2, 3, 0)
+
+
+def test_shots_that_cannot_be_read_are_asked_for(folder):
+    dataset, transforms = meta_dataset("cifar_fs", folder), load().transforms
+    for splitter in (
+        None,
+        transforms.WeightedClassSplitter(train_weights=0.5, test_weights=0.5),
+        transforms.ClassSplitter(num_support_per_class=1, num_query_per_class=1),
+    ):
+        dataset.dataset_transform = splitter
+        with pytest.raises(ValueError, match="Pass shots="):
+            DivergentTaskSampler.from_torchmeta(dataset)
+        assert sizes(DivergentTaskSampler.from_torchmeta(dataset, shots=3, test_shots=4)) == (2, 3, 4)
+    with pytest.raises(TypeError, match="For other images"):
+        DivergentTaskSampler.from_torchmeta(torch.rand(50, 1, 6, 6))
+
+
+def test_the_constructor_keeps_its_defaults_and_warns_only_of_those_left_out(folder):
+    dataset = meta_dataset("cifar_fs", folder, ways=3, shots=1, test_shots=2)
+    with pytest.warns(UserWarning, match="default ways=5 where the data set has 3, and test_shots=5 where") as caught:
+        assert sizes(DivergentTaskSampler(dataset, None, strategy=RandomLabels())) == (5, 1, 5)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        DivergentTaskSampler(dataset, None, strategy=RandomLabels(), ways=5, test_shots=5)
+        DivergentTaskSampler(dataset, None, strategy=RandomLabels(), ways=5, shots=None)
