@@ -116,7 +116,8 @@ class DivergentTaskSampler(Dataset[Episode]):
             )
         if model is None and options.get("strategy") is None:
             options["strategy"] = AugmentedViews()
-        return cls(dataset, model, **{"num_tasks": _TORCHMETA_TASKS} | sizes | options)
+        options = {"num_tasks": _TORCHMETA_TASKS, **sizes, **options}
+        return cls(dataset, model, **options)
 
     # Unlike properties, these let a subclass or a program keep an attribute of its own by the same name.
     @cached_property
