@@ -48,17 +48,7 @@ def test_the_search_without_a_model_names_a_strategy_that_needs_none():
         DivergentTaskSampler(IMAGES, None)
 
 
-@pytest.mark.parametrize("ways", [2, 3])
-def test_unpacking_a_part_into_inputs_and_targets_names_the_remedy(ways):
-    task = sampler(ways=ways, shots=1)[0]
-    for _ in range(20):  # the interpreter rewrites a line that runs often
-        with pytest.raises(ValueError, match=r'\["train"\]\[:\]'):
-            _inputs, _targets = task["train"]
-    with pytest.raises(ValueError, match="pairs"):
-        (_inputs, _targets), (_queries, _labels) = task["train"], task["test"]
-
-
-def test_a_part_is_still_a_data_set_of_samples():
+def test_a_part_is_a_data_set_of_samples_and_a_slice_gives_tensors():
     task = pickle.loads(pickle.dumps(sampler(ways=2, shots=1)[0]))
     part = task["train"]
     inputs, targets = part[:]

@@ -1,10 +1,7 @@
 """Tasks in torchmeta's form: an ordered dict of data sets, which its `BatchMetaDataLoader` can collate."""
 
-import dis
-import sys
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from types import FrameType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,30 +12,6 @@ from uniform_prior.tasks.randomness import permutation
 from uniform_prior.tasks.strategies.base import Task
 
 Episode = OrderedDict[str, Dataset[Any]]
-
-
-class _Samples(TensorDataset):
-    """A task's support or query set. Like torchmeta's it holds `(image, label)` pairs; `[:]` gives two tensors."""
-
-    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
-        if _unpacks_into_two_names(sys._getframe().f_back):
-            raise ValueError(
-                f"This part of a task is a data set of {len(self)} (image, label) pairs, and does not unpack into "
-                'inputs and targets. Add [:], as in: inputs, targets = tasks[0]["train"][:]'
-            )
-        return (self[index] for index in range(len(self)))
-
-
-def _unpacks_into_two_names(caller: FrameType | None) -> bool:
-    """Whether the caller is at `a, b = ...`. That calls `__iter__` just as a loop does, so only its bytecode tells."""
-    unpack_two = bytes([dis.opmap["UNPACK_SEQUENCE"], 2])
-    if caller is None or not caller.f_code.co_code.startswith(unpack_two, caller.f_lasti):
-        return False
-    operations = {step.offset: step.opname for step in dis.get_instructions(caller.f_code)}
-    before = operations[max(offset for offset in operations if offset < caller.f_lasti)]
-    after = operations[min(offset for offset in operations if offset > caller.f_lasti)]
-    # These two do mean the samples: `a, b = map(list, parts)` and `(image, label), other = part`.
-    return not before.startswith("CALL") and after != "UNPACK_SEQUENCE"
 
 
 class _Value(Dataset[Tensor]):
@@ -62,7 +35,7 @@ def episode_of(task: Task, shots: int | None, generator: torch.Generator) -> Epi
         by_class = rows[task.labels[rows].argsort(stable=True)].view(int(task.labels.max()) + 1, -1)
         parts = {"train": by_class[:, :shots].flatten(), "test": by_class[:, shots:].flatten()}
     episode: Episode = OrderedDict(
-        (name, _Samples(task.images[part], task.labels[part].to(task.images.device)))
+        (name, TensorDataset(task.images[part], task.labels[part].to(task.images.device)))
         for name, part in parts.items()
         if len(part)
     )
