@@ -10,7 +10,7 @@ from uniform_prior.divergences.quantile import Quantile
 from uniform_prior.divergences.sample_quantile import SampleQuantile
 from uniform_prior.features.embedding import embed
 from uniform_prior.regularizer import UniformityRegularizer
-from uniform_prior.tasks import DivergentTaskSampler, Reptile
+from uniform_prior.tasks import DivergentTaskSampler, ImageFiles, Reptile
 from uniform_prior.transfer.adaptation import adapt_head
 from uniform_prior.transfer.adapted_head import AdaptedHead
 from uniform_prior.transfer.nearest_mean import NearestMean
@@ -23,6 +23,7 @@ __all__ = [
     "DivergenceContext",
     "DivergentTaskSampler",
     "FeatureL2",
+    "ImageFiles",
     "NearestMean",
     "Quantile",
     "Reptile",

@@ -17,6 +17,7 @@ IMAGES, LABELS = batch(0, size=10)
         ([IMAGES.double().numpy(), IMAGES[:0]], False),
         (DataLoader(TensorDataset(IMAGES), 4), False),
         (DataLoader(TensorDataset(IMAGES, LABELS), 3), True),
+        (TensorDataset(IMAGES, LABELS), True),
         ([(IMAGES, LABELS.tolist())], True),
         ([{"images": IMAGES, "labels": LABELS, "weights": torch.ones(10)}], True),
         ([{"pixels": IMAGES, "label": LABELS, "path": ["a.png"] * 10}], True),
@@ -95,7 +96,8 @@ def test_only_long_work_shows_progress(capsys, monkeypatch):
     ("batches", "options", "message"),
     [
         (IMAGES, {}, r"inputs.split\(64\)"),
-        (TensorDataset(IMAGES), {}, "DataLoader"),
+        (TensorDataset(IMAGES.flatten(1)), {}, "DataLoader"),
+        (TensorDataset(IMAGES[None]), {}, "DataLoader"),
         (iter([]), {}, "empty"),
         ([["a text", "another"]], {}, "tokenize"),
         ([(IMAGES, ["cat"] * 10)], {}, "Number the classes"),

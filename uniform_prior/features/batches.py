@@ -1,18 +1,21 @@
 """Reading a loader's batch: what the model is called with, how its texts are laid out, and the labels."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from uniform_prior._global_random import seeded_globals
 from uniform_prior._wrappers import is_sentence_model, without_peft
 from uniform_prior.features.rows import label_tensor
 from uniform_prior.features.sequences import Sequences
 
 _LABEL_KEYS = ("labels", "label", "label_ids", "target", "targets")
+_IMAGES_A_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,19 @@ class Batch:
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         numeric = [key for key, value in inputs.items() if takes_any and isinstance(value, Tensor | int)]
         return model(**{key: value for key, value in inputs.items() if key in parameters or key in numeric})
+
+
+def in_batches(data: Any) -> Iterable[Any]:
+    """A loader for a data set of single grey or RGB images. All else comes back as it is: its items may be batches."""
+    if not isinstance(data, Dataset) or isinstance(data, IterableDataset) or not isinstance(data, Sized):
+        return data
+    if not len(data):
+        return []
+    with seeded_globals(0):  # its transforms may draw
+        item = data[0]
+    image = item[0] if isinstance(item, tuple | list) and item else item
+    is_image = isinstance(image, Tensor) and image.is_floating_point() and image.dim() == 3 and len(image) in (1, 3)
+    return DataLoader(data, _IMAGES_A_BATCH) if is_image else data  # type: ignore[return-value]
 
 
 def _inputs_and_labels(batch: Sequence[Any]) -> tuple[Any, Any]:

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, IterableDataset
 from uniform_prior._checks import require
 from uniform_prior._progress import with_progress
 from uniform_prior._wrappers import is_transformers_model, layer_with_the_features, without_peft, without_wrappers
-from uniform_prior.features.batches import Batch
+from uniform_prior.features.batches import Batch, in_batches
 from uniform_prior.features.layout import Layout
 from uniform_prior.features.pooling import MaskError, Pool, Pooling, Reduced, tensor_of
 from uniform_prior.features.sequences import Sequences
@@ -19,7 +19,7 @@ from uniform_prior.features.sequences import Sequences
 
 def embed(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Iterable[Any] | Dataset[Any],
     *,
     layer: nn.Module | None = None,
     source: Literal["output", "input"] = "output",
@@ -34,7 +34,8 @@ def embed(
     Args:
         model: Any module.
         batches: Tensors, `(inputs, labels)` pairs, or dicts as Transformers collates them. Padding is left out, and
-            a packed batch gives one row a text. A `SentenceTransformer` also takes lists of texts.
+            a packed batch gives one row a text. A `SentenceTransformer` also takes lists of texts. A `Dataset` of
+            single images, such as `ImageFiles`, is batched here.
         layer: The part of the model whose features are wanted, as for `UniformityRegularizer`. The default is the
             model's output.
         source: Whether to take the layer's `"output"` or its first `"input"`.
@@ -47,6 +48,7 @@ def embed(
         >>> features.shape, labels
         (torch.Size([10, 8]), None)
     """
+    batches = in_batches(batches)
     _check_arguments(model, batches, layer, source)
     inner = without_wrappers(model)  # compiled code ignores a new hook, and DDP would wait for the other ranks
     layer = _hooked_layer(inner, inner if layer is model else layer, source, pool)

@@ -1,7 +1,9 @@
 """Few-shot tasks from unlabelled images, and Reptile to learn from them."""
 
 from uniform_prior.tasks.augmentation import Augmentation
+from uniform_prior.tasks.decoding import open_image
 from uniform_prior.tasks.distinct_classes import chance_of_distinct_classes
+from uniform_prior.tasks.image_files import ImageFiles
 from uniform_prior.tasks.reptile import Reptile
 from uniform_prior.tasks.sampler import DivergentTaskSampler
 from uniform_prior.tasks.strategies.augmented_views import AugmentedViews
@@ -18,6 +20,7 @@ __all__ = [
     "DivergentSearch",
     "DivergentTaskSampler",
     "FixedRandomLabels",
+    "ImageFiles",
     "RandomLabels",
     "Rejection",
     "Reptile",
@@ -26,4 +29,5 @@ __all__ = [
     "Task",
     "Umtra",
     "chance_of_distinct_classes",
+    "open_image",
 ]

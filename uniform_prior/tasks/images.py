@@ -1,8 +1,11 @@
 """Reading a few images at a time from whatever data set the user has. Labels are ignored."""
 
+import os
 import random
+import warnings
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -11,9 +14,11 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from uniform_prior._global_random import seeded_globals
+from uniform_prior.tasks.decoding import is_pil_image, read_image, stores_colour
 from uniform_prior.tasks.randomness import draw_seed
 
 _IMAGE_KEYS = ("pixel_values", "image", "img", "x")  # a processor adds the first beside the raw image
+_PROBED_FOR_COLOUR = 256
 
 
 class ImageSource:
@@ -30,12 +35,12 @@ class ImageSource:
         return random.Random(draw_seed(generator)).sample(range(len(self)), count)
 
     def read(self, positions: Sequence[int], generator: torch.Generator) -> Tensor:
-        """The images as floats; `uint8` is scaled to [0, 1]."""
+        """The images as floats; `uint8` and PIL images are scaled to [0, 1]."""
         with seeded_globals(draw_seed(generator)):
             if isinstance(self._items, Tensor):
                 images = self._items[list(positions)].detach()
             else:
-                images = _stack([_image_of(self._items[position]) for position in positions])
+                images = _stack([self._tensor_at(position) for position in positions])
         if images.dim() < 2:
             raise ValueError("The data set's images are single numbers. In each item, put the image before the label.")
         if not images.is_floating_point():
@@ -45,6 +50,32 @@ class ImageSource:
             position = positions[finite.tolist().index(False)]
             raise ValueError(f"Image {position} of the data set holds NaN or infinity. Mend it or its transform.")
         return images
+
+    def _tensor_at(self, position: int) -> Tensor:
+        image = _image_of(self._items[position])
+        if not is_pil_image(image):
+            return _as_tensor(image)
+        channels = self._pil_channels
+        try:
+            pixels = read_image(image, channels)
+        except (OSError, ValueError) as error:
+            name = f", {image.filename}" if getattr(image, "filename", "") else ""
+            raise ValueError(f"Cannot read image {position} of the data set{name} ({error}). Replace it.") from error
+        if channels == 1 and stores_colour(image):
+            warnings.warn(
+                "The data set's PIL images were taken for grey, but a few are in colour, and are made grey. "
+                'To keep their colour, give it a transform that calls image.convert("RGB").',
+                stacklevel=1,
+            )
+        return pixels
+
+    @cached_property
+    def _pil_channels(self) -> int:
+        """One number for all reads, whichever comes first. A data set that decodes its items is only sampled."""
+        count = len(self) if isinstance(self._items, list | tuple) else min(len(self), _PROBED_FOR_COLOUR)
+        with seeded_globals(0):
+            images = (_image_of(self._items[index * len(self) // count]) for index in range(count))
+            return 3 if any(is_pil_image(image) and stores_colour(image) for image in images) else 1
 
 
 class _AllClasses:
@@ -74,30 +105,34 @@ def _as_sequence(dataset: Any) -> Any:
     if not indexable or isinstance(dataset, IterableDataset | str | bytes | Mapping):
         raise TypeError(
             "dataset must be a tensor of images, a torch Dataset with a length and an index, or a torchmeta data set, "
-            f"but is a {type(dataset).__name__}. For a DataLoader, pass its .dataset; for a folder, an ImageFolder."
+            f"but is a {type(dataset).__name__}. For a DataLoader, pass its .dataset; for a folder, ImageFiles(folder)."
         )
     if isinstance(dataset, Tensor) and dataset.dim() < 2:
         raise ValueError(f"A tensor of images must be (images, C, H, W), but has shape {tuple(dataset.shape)}.")
     return dataset
 
 
-def _image_of(item: Any) -> Tensor:
+def _image_of(item: Any) -> Any:
     if isinstance(item, tuple | list) and item:
         item = item[0]
-    if isinstance(item, Mapping):
-        item = _processed_entry(item)
+    return _processed_entry(item) if isinstance(item, Mapping) else item
+
+
+def _as_tensor(item: Any) -> Tensor:
     if isinstance(item, Tensor):
         return item.detach()
     if _is_array(item):
         return torch.as_tensor(item.copy())  # a flipped or read-only array cannot be shared
+    if isinstance(item, str | os.PathLike):
+        raise TypeError(f"The data set holds paths, such as {item!s:.60}, and not images. Pass ImageFiles(paths).")
     raise TypeError(
-        f"The data set's images must be tensors or arrays, but one is a {type(item).__name__}. "
+        f"The data set's images must be tensors, arrays or PIL images, but one is a {type(item).__name__}. "
         "Give the data set a transform that ends in ToTensor()."
     )
 
 
 def _processed_entry(item: Mapping[Any, Any]) -> Any:
-    """Of several images, the one that the model is meant to get: floats before bytes, and those before a file."""
+    """Of several images, the one that the model is meant to get: floats before bytes, and those before a PIL image."""
     keys = [key for key in _IMAGE_KEYS if item.get(key) is not None]
     if not keys:
         raise TypeError(f"The data set's items have the keys {list(item)}. Name the image one of {_IMAGE_KEYS}.")
@@ -112,10 +147,12 @@ def _processed_entry(item: Mapping[Any, Any]) -> Any:
 
 
 def _rawness(entry: Any) -> int:
-    if not (isinstance(entry, Tensor) or _is_array(entry)):
-        return 3
-    if entry.ndim < 2:  # more likely a label or a position
+    if is_pil_image(entry):
         return 2
+    if not (isinstance(entry, Tensor) or _is_array(entry)):
+        return 4
+    if entry.ndim < 2:  # more likely a label or a position
+        return 3
     return 0 if "float" in str(entry.dtype) else 1
 
 
@@ -128,6 +165,6 @@ def _stack(images: list[Tensor]) -> Tensor:
     if len(kinds) > 1:
         raise ValueError(
             f"The data set's images differ in shape or type: {', '.join(sorted(kinds)[:3])}. "
-            "Give it a transform that resizes them and fixes their channels."
+            "Give it a transform that resizes them and fixes their channels, or read files with ImageFiles(paths, size)."
         )
     return torch.stack(images)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import io
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
+
+from uniform_prior.tasks import open_image
 
 from .errors import DataError, reading
 
@@ -31,7 +32,7 @@ class Sample:
     def pixels(self, size: tuple[int, int], channels: int) -> np.ndarray:
         """The image as uint8 (C, H, W): scaled to cover `size`, then cropped about its centre."""
         with reading(f"the image {self.where}"):
-            image = _open(self.content()).convert("L" if channels == 1 else "RGB")
+            image = _open(self.content(), self.where, channels)
             if self.invert:
                 image = ImageOps.invert(image)
             if image.size != size[::-1]:
@@ -39,29 +40,15 @@ class Sample:
             return np.asarray(image).reshape(*size, channels).transpose(2, 0, 1)
 
 
-def _open(content: Content) -> Image.Image:
+def _open(content: Content, where: str, channels: int) -> Image.Image:
     if isinstance(content, np.ndarray):
-        return Image.fromarray(content)
-    image = _upright(content)
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey at 255
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image
-
-
-def _upright(content: Path | bytes) -> Image.Image:
+        return Image.fromarray(content).convert("L" if channels == 1 else "RGB")
+    stream = io.BytesIO(content if isinstance(content, bytes) else content.read_bytes())
+    stream.name = where  # an error names the file as the user sees it, and not where it was unpacked
     try:
-        stored = Image.open(io.BytesIO(content) if isinstance(content, bytes) else content)
-    except UnidentifiedImageError as error:
-        raise ValueError("it is damaged, or in a format that Pillow does not read, such as HEIC") from error
-    with stored:
-        if stored.mode == "F" or (stored.mode, stored.format) == ("I", "TIFF"):
-            raise ValueError("floating-point, signed and 32-bit pixels have no fixed range")
-        stored.load()
-        with suppress(Exception):  # cameras write malformed tags, which Pillow fails to rewrite after it has turned
-            ImageOps.exif_transpose(stored, in_place=True)
-        return stored.copy()
+        return open_image(stream, channels=channels)
+    except ValueError as error:
+        raise DataError(str(error)) from error
 
 
 def normalized(name: str) -> str:

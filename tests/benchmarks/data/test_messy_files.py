@@ -11,7 +11,10 @@ import pytest
 from PIL import Image
 
 from common import data
+from common.data.files import Files
+from common.data.readers.folders import IMAGE
 from small_data import class_files, encoded, pictures, write_files, write_tar
+from uniform_prior import ImageFiles
 
 CLASSES = ["crème brûlée", "hot dog", "train", "寿司"]
 CLEAN = class_files(CLASSES, 2, 8, "PNG")
@@ -65,6 +68,13 @@ def write_zip(path, files):
 )
 def test_same_data(tmp_path, clean, write, name, files):
     assert fingerprint(write(tmp_path / name, files)) == clean
+
+
+def test_the_benchmarks_and_the_library_take_the_same_files_for_images(tmp_path):
+    endings = "jpg JPEG jpe jfif jp2 png bmp gif tif tiff webp avif pbm pgm pnm ppm heic heif txt pdf mat png.bak"
+    others = [f"a.{ending}" for ending in endings.split()] + ["@eaDir/a.png", "lost+found/a.png"]
+    write_files(tmp_path, CLEAN | JUNK | dict.fromkeys(others, b""))
+    assert sorted(file.path for file in Files.under([tmp_path]).named(IMAGE)) == ImageFiles(tmp_path).paths
 
 
 def test_zips_from_windows_and_macos(tmp_path, clean):
@@ -220,7 +230,7 @@ def test_archive_cannot_write_through_a_link(tmp_path):
         (renamed(lambda name: f"a/{name}") | renamed(lambda name: f"a copy/{name}"), "copies of each other"),
         (CLEAN | {"hot dog/small/000.png": CLEAN["hot dog/000.png"]}, "hot dog holds both images and folders"),
         (CLEAN | {"hot dog/IMG_1.HEIC": b"\0\0\0\x18ftypheic"}, r"IMG_1\.HEIC .*does not read, such as HEIC"),
-        (CLEAN | {"hot dog/a.tif": encoded(GREY[..., 0].astype(np.int32), "TIFF")}, r"a\.tif .*no fixed range"),
+        (CLEAN | {"hot dog/a.tif": encoded(np.full((8, 8), np.nan, np.float32), "TIFF")}, r"a\.tif .*NaN"),
         (renamed(lambda name: name.replace("/", "-")), "no labelled images"),
         (class_files("ab", 2, 8), "none of their 4 images belongs to the train split"),
     ],

@@ -1,0 +1,142 @@
+"""From an image in any of Pillow's modes to upright, opaque pixels in [0, 1]. Pillow is imported on first use."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from types import ModuleType
+from typing import IO, TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from uniform_prior._checks import is_integer, require
+from uniform_prior._extras import import_extra
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_WHITE_16 = 65535
+
+
+def open_image(file: str | os.PathLike[str] | IO[bytes], *, channels: int = 3) -> Image:
+    """One file at its own size, upright and laid over white: a PIL image in the mode RGB, or L for one channel.
+
+    Example:
+        >>> ImageFolder("photos", transform, loader=open_image)  # doctest: +SKIP
+    """
+    require(is_integer(channels) and channels in (1, 3), "channels", channels, "1 or 3")
+    with opened(file) as stored:
+        image = _plain(stored, channels, always_over_white=True)
+    if image.mode != "F":
+        return image
+    high_bytes = image.point(lambda level: (level * _WHITE_16 + 0.5) / 256).convert("L")
+    return high_bytes.convert("L" if channels == 1 else "RGB")
+
+
+def read_file(path: str, size: tuple[int, int], channels: int) -> Tensor:
+    """(channels, *size): scaled to cover `size`, then cropped about its centre."""
+    with opened(path) as stored:
+        stored.draft(None, (2 * max(size),) * 2)  # a JPEG can skip detail; twice the size keeps the result smooth
+        image = _plain(stored, channels)
+    if image.size != size[::-1]:
+        image = pillow("ImageOps").fit(image, size[::-1], pillow("Image").Resampling.BILINEAR)
+    return _as_tensor(image, channels)
+
+
+def read_image(image: Image, channels: int) -> Tensor:
+    """(channels, height, width). The user's image stays as it is."""
+    copy = image.copy()
+    copy.format = image.format
+    return _as_tensor(_plain(copy, channels), channels)
+
+
+def is_pil_image(item: object) -> bool:
+    return isinstance(item, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
+def stores_colour(image: Image) -> bool:
+    """Only an image with a palette has to be decoded for this."""
+    if image.mode in ("P", "PA"):
+        red, green, blue, _ = image.convert("RGBA").split()
+        return not red.tobytes() == green.tobytes() == blue.tobytes()
+    return image.mode not in ("1", "L", "LA", "La", "F") and not image.mode.startswith("I")
+
+
+@cache
+def pillow(module: str) -> ModuleType:
+    return import_extra(f"PIL.{module}", extra="images", oldest=(10, 1))
+
+
+@contextmanager
+def opened(file: str | os.PathLike[str] | IO[bytes]) -> Iterator[Image]:
+    """Names the file in any failure: Pillow's decoders raise many kinds of error, and few give the name."""
+    images = pillow("Image")
+    try:
+        with images.open(file) as stored:
+            yield stored
+    except (MemoryError, FileNotFoundError, PermissionError):
+        raise
+    except Exception as error:
+        name = os.fspath(file) if isinstance(file, str | os.PathLike) else getattr(file, "name", "in this stream")
+        cause = str(error).rstrip(".")
+        if isinstance(error, images.UnidentifiedImageError):
+            cause = "it is damaged, or in a format that Pillow does not read, such as HEIC"
+        raise ValueError(
+            f"Cannot read the image {name} ({cause}). Remove it, or replace it with a sound PNG or JPEG."
+        ) from error
+
+
+def _plain(image: Image, channels: int, *, always_over_white: bool = False) -> Image:
+    """A new image in the mode L or RGB, or F for grey of more than 8 bits. `image` itself is turned upright."""
+    image.load()
+    with suppress(Exception):  # cameras write malformed tags, which Pillow fails to rewrite after it has turned
+        pillow("ImageOps").exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
+        return _in_unit_range(image)
+    if image.has_transparency_data:
+        image = _opaque(image.convert("RGBA"), always_over_white)
+    if image.mode == "LAB":  # Pillow has no direct way from it to grey
+        image = image.convert("RGB")
+    return image.convert("L" if channels == 1 else "RGB")
+
+
+def _in_unit_range(image: Image) -> Image:
+    levels = _values(image.convert("F")).double()
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+        levels /= _WHITE_16
+    elif not levels.isfinite().all():
+        raise ValueError("it holds NaN or infinity")
+    elif levels.min() < 0 or levels.max() > 1:
+        warnings.warn(
+            "Some images have floating-point, signed or 32-bit pixels outside [0, 1], which have no fixed range. Each "
+            "is stretched from its own darkest to its own brightest pixel. To keep brightness comparable between "
+            "images, save them in [0, 1], or with 8 or 16 unsigned bits.",
+            stacklevel=1,
+        )
+        levels = (levels - levels.min()) / ((levels.max() - levels.min()) or 1)
+    pixels = bytearray(4 * len(levels))
+    torch.frombuffer(pixels, dtype=torch.float32).copy_(levels)
+    return pillow("Image").frombytes("F", image.size, bytes(pixels))
+
+
+def _opaque(image: Image, always_over_white: bool) -> Image:
+    """Laid over white, or over black if it is a white drawing, which would vanish."""
+    images = pillow("Image")
+    over_white = images.alpha_composite(images.new("RGBA", image.size, "white"), image)
+    if not always_over_white and all(darkest == 255 for darkest, _ in over_white.getextrema()) and image.getbbox():
+        return images.alpha_composite(images.new("RGBA", image.size, "black"), image)
+    return over_white
+
+
+def _values(image: Image) -> Tensor:
+    return torch.frombuffer(bytearray(image.tobytes()), dtype=torch.float32 if image.mode == "F" else torch.uint8)
+
+
+def _as_tensor(image: Image, channels: int) -> Tensor:
+    pixels = _values(image).view(image.height, image.width, -1).permute(2, 0, 1).expand(channels, -1, -1).contiguous()
+    return pixels.clamp(0, 1).to(torch.get_default_dtype()) if image.mode == "F" else pixels / 255

@@ -1,0 +1,110 @@
+"""A data set of image files, as people have them on disk."""
+
+import operator
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from uniform_prior._checks import is_count, require
+from uniform_prior._progress import with_progress
+from uniform_prior.tasks.decoding import opened, pillow, read_file, stores_colour
+from uniform_prior.tasks.image_paths import as_entries, find_images
+
+
+class ImageFiles(Dataset[Any]):
+    """Image files as float tensors in [0, 1], of shape (channels, size, size), sorted by path.
+
+    Each file is decoded when it is asked for: turned upright, laid over white, scaled to cover `size` and cropped about
+    its centre. Needs Pillow: `pip install 'uniform-prior[images]'`.
+
+    Args:
+        folder_or_paths: A folder, which is searched to any depth, a file, or any iterable of both.
+        size: The side in pixels, or (height, width).
+        channels: 1 for grey or 3 for RGB. By default 1 if every file is stored as grey, and 3 otherwise. To match
+            other files, pass their `channels`.
+        labels: One for each given path, in the given order. They are sorted with the files, and the items become
+            `(image, label)` pairs. A folder's label goes to all its images.
+
+    Attributes:
+        paths: The file of each item.
+        size: (height, width).
+        channels: 1 or 3.
+
+    Example:
+        >>> images = ImageFiles("~/drawings")  # doctest: +SKIP
+        >>> support = ImageFiles(["owl.png", "cat.jpg"], labels=[7, 3], channels=images.channels)  # doctest: +SKIP
+        >>> features, labels = embed(encoder, support)  # doctest: +SKIP
+    """
+
+    def __init__(
+        self,
+        folder_or_paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        size: int | tuple[int, int] = 28,
+        *,
+        channels: int | None = None,
+        labels: Iterable[Any] | None = None,
+    ) -> None:
+        sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+        require(len(sides) == 2 and all(map(is_count, sides)), "size", size, "a positive integer or (height, width)")
+        require(channels is None or (is_count(channels) and channels in (1, 3)), "channels", channels, "1, 3 or None")
+        pillow("Image")  # if it is missing, fail here and not in a worker
+        entries = as_entries(folder_or_paths)
+        given = None if labels is None else _one_for_each(labels, folder_or_paths, len(entries))
+        self._files, positions = zip(*find_images(entries), strict=True)
+        self._labels = None if given is None else [given[position] for position in positions]
+        if given is None and not isinstance(folder_or_paths, Set) and any(a > b for a, b in pairwise(positions)):
+            warnings.warn(
+                "ImageFiles sorts by path, and these paths came in another order, so labels in that order would not "
+                "match the images. Pass them as labels=, to have them sorted too. Without labels, pass sorted(paths).",
+                stacklevel=2,
+            )
+        self._directory = os.getcwd()  # relative paths outlive a change of directory
+        self.size = int(sides[0]), int(sides[1])
+        self.channels = int(channels or self._stored_channels())
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        return [Path(file) for file in self._files]
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: int) -> Any:
+        if isinstance(index, slice):
+            raise TypeError("ImageFiles gives one image at a time. For a part, use Subset(images, range(start, stop)).")
+        index = operator.index(index)
+        image = read_file(os.path.join(self._directory, self._files[index]), self.size, self.channels)
+        return image if self._labels is None else (image, self._labels[index])
+
+    def __repr__(self) -> str:
+        return f"ImageFiles({len(self):,} files, size={self.size}, channels={self.channels})"
+
+    def _stored_channels(self) -> int:
+        """Every header counts, since a sample could miss the only images in colour."""
+        for file in with_progress(self._files, "ImageFiles, looking for colour (channels= skips this)", "file"):
+            with suppress(ValueError, OSError), opened(file) as image:  # a bad file is named when it is read
+                if stores_colour(image):
+                    return 3
+        return 1
+
+
+def _one_for_each(labels: Any, paths: object, count: int) -> list[Any]:
+    if isinstance(paths, Set) or isinstance(labels, str | Set | Mapping) or not isinstance(labels, Iterable):
+        raise TypeError(
+            f"labels and paths must be lists in the same order, but are a {type(labels).__name__} and a "
+            f"{type(paths).__name__}. For a dict from path to label, pass list(d) and labels=list(d.values())."
+        )
+    listed = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    if len(listed) != count:
+        raise ValueError(
+            f"Got {len(listed):,} labels for {count:,} paths. Give one label a path. A folder counts as one path; "
+            "ImageFiles(folder).paths lists its images."
+        )
+    return listed
