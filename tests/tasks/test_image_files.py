@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 COLOUR = pictures("any", 1, 8)[0]
 GREY = COLOUR[..., 0]
-INK = np.where(GREY > np.median(GREY), 255, 0).astype(np.uint8)
+INK = np.where(np.median(GREY) < GREY, 255, 0).astype(np.uint8)
 PALETTED = Image.fromarray(COLOUR).quantize(64)
 NAMES = ["10.png", "2.PNG", "cat/1.Jpeg", "cat/deep/crème.png", "cat 2/寿司.png", "cr\udce8me.png"]
 JUNK = [".DS_Store", "._2.PNG", "Thumbs.db", "notes.txt", ".ipynb_checkpoints/a.png", "__MACOSX/cat/a.png"]
@@ -112,7 +112,7 @@ def test_a_raw_listing_gives_each_image_once(folder):
         pytest.param(encoded(np.dstack([0 * COLOUR + 255, INK])), np.dstack([INK] * 3), id="white on clear"),
         pytest.param(encoded(Image.fromarray(COLOUR).convert("CMYK"), "TIFF"), COLOUR, id="CMYK"),
         pytest.param(encoded(GREY.astype(np.uint16)), GREY / 257, id="dark 16 bits"),
-        pytest.param(encoded(GREY.astype(np.uint16) * 257, "PPM"), GREY, id="16-bit PGM"),
+        pytest.param(encoded(GREY.astype(np.int32) * 257, "PPM"), GREY, id="16-bit PGM"),
         pytest.param(encoded((GREY.astype(np.uint16) * 256).astype(">u2"), "TIFF"), GREY / 257 * 256, id="big-endian"),
         pytest.param(encoded(GREY.astype(np.float32) / 255, "TIFF"), GREY, id="float"),
         pytest.param(turned(), COLOUR, id="EXIF"),

@@ -1,7 +1,7 @@
 """Reading a loader's batch: what the model is called with, how its texts are laid out, and the labels."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,7 +94,7 @@ class Batch:
         return model(**{key: value for key, value in inputs.items() if key in parameters or key in numeric})
 
 
-def in_batches(data: Any) -> Iterable[Any]:
+def in_batches(data: Any) -> Any:
     """A loader for a data set of single grey or RGB images. All else comes back as it is: its items may be batches."""
     if not isinstance(data, Dataset) or isinstance(data, IterableDataset) or not isinstance(data, Sized):
         return data
@@ -104,7 +104,7 @@ def in_batches(data: Any) -> Iterable[Any]:
         item = data[0]
     image = item[0] if isinstance(item, tuple | list) and item else item
     is_image = isinstance(image, Tensor) and image.is_floating_point() and image.dim() == 3 and len(image) in (1, 3)
-    return DataLoader(data, _IMAGES_A_BATCH) if is_image else data  # type: ignore[return-value]
+    return DataLoader(data, _IMAGES_A_BATCH) if is_image else data
 
 
 def _inputs_and_labels(batch: Sequence[Any]) -> tuple[Any, Any]:

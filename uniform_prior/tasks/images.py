@@ -165,6 +165,6 @@ def _stack(images: list[Tensor]) -> Tensor:
     if len(kinds) > 1:
         raise ValueError(
             f"The data set's images differ in shape or type: {', '.join(sorted(kinds)[:3])}. "
-            "Give it a transform that resizes them and fixes their channels, or read files with ImageFiles(paths, size)."
+            "Give it a transform that resizes them and fixes their channels, or use ImageFiles(paths, size)."
         )
     return torch.stack(images)
