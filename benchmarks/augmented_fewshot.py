@@ -1,4 +1,4 @@
-"""Few-shot learning without labels, from tasks whose classes are augmented views. docs/augmented-tasks.md has more."""
+"""Few-shot learning without labels: `train_encoder` beside its peers, and the options of `AugmentedViews`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from common.augmented import contrastive, umtra
-from common.augmented.settings import Settings
+from common.augmented import contrastive, recipe, simclr, umtra
+from common.augmented.cells import recipe_cells
+from common.augmented.settings import RecipeSettings, Settings
+from common.augmented.summary import plot, tables
 from common.harness import Benchmark, Cell, Options, Run, main
 from common.optional_data import present
 
@@ -38,6 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def cells(options: Options) -> Iterator[Cell]:
+    yield from recipe_cells(options)
+    yield from _strategy_cells(options)
+
+
+def _strategy_cells(options: Options) -> Iterator[Cell]:
+    """A plain loop over the sampler, since `train_encoder` leaves out the options that these compare."""
     scale = SCALES[options.scale]
     for name, (base, variants) in CELLS.items():
         settings = replace(base, scored="val" if options.validate else "test", bfloat16=options.bfloat16, **scale)
@@ -57,13 +65,16 @@ def cells(options: Options) -> Iterator[Cell]:
         )
 
 
-def run(run: Run[Settings]) -> dict[str, float]:
+def run(run: Run[Any]) -> dict[str, float]:
+    if isinstance(run.settings, RecipeSettings):
+        trained = {"train_encoder": recipe.run, "simclr": simclr.run, "umtra": umtra.run}
+        return trained.get(run.settings.method, recipe.pixels)(run)
     return (umtra if run.settings.inner_steps else contrastive).run(run)
 
 
 BENCHMARK = Benchmark(
     name="augmented_fewshot",
-    title="Five-way few-shot learning without labels, from augmented views",
+    title="Few-shot learning without labels, from augmented views",
     cells=cells,
     run=run,
     metrics={
@@ -73,6 +84,8 @@ BENCHMARK = Benchmark(
         "seconds": "Training time on one core (s)",
     },
     add_arguments=add_arguments,
+    tables=tables,
+    plot=plot,
 )
 
 if __name__ == "__main__":

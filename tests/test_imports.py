@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "diagnostics": {"features", "divergences"},
     "regularizer": {"features", "divergences"},
     "transfer": {"features"},
-    "tasks": {"features", "divergences"},
+    "tasks": {"features", "divergences", "transfer"},
     "adapters": {"features", "divergences", "regularizer", "transfer", "tasks"},
 }
 

@@ -10,7 +10,7 @@ from uniform_prior.divergences.quantile import Quantile
 from uniform_prior.divergences.sample_quantile import SampleQuantile
 from uniform_prior.features.embedding import embed
 from uniform_prior.regularizer import UniformityRegularizer
-from uniform_prior.tasks import DivergentTaskSampler, ImageFiles, Reptile
+from uniform_prior.tasks import DivergentTaskSampler, ImageFiles, Reptile, train_encoder
 from uniform_prior.transfer.adaptation import adapt_head
 from uniform_prior.transfer.adapted_head import AdaptedHead
 from uniform_prior.transfer.nearest_mean import NearestMean
@@ -35,6 +35,7 @@ __all__ = [
     "diagnose",
     "embed",
     "plot_diagnostics",
+    "train_encoder",
 ]
 
 _register_earlier_names()

@@ -1,10 +1,13 @@
 """Collectives over the default process group that do nothing in a single process."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 def world_size() -> int:
@@ -27,6 +30,22 @@ def from_first_rank(tensor: Tensor) -> Tensor:
     received = tensor.clone()
     dist.broadcast(received, src=0)
     return received
+
+
+def on_first_rank(work: Callable[[], T]) -> T:
+    """Every rank gets the result, or the error, so that none waits for ever. Tensors should be on the CPU."""
+    if world_size() == 1:
+        return work()
+    outcome: list[Any] = [None]
+    if rank() == 0:
+        try:
+            outcome[0] = work()
+        except Exception as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]
 
 
 def rows_of_all_ranks(rows: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """Some sets have no public download. A script that compares on several sets goes on without those."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from common import data
@@ -9,11 +11,14 @@ from common.harness import Options
 
 def present(names: Iterable[str], options: Options, **shape: Any) -> dict[str, data.Data]:
     """The sets that are there or can be fetched. Says which are left out, and how to get them."""
-    found = {}
-    for name in dict.fromkeys(names):
-        try:
-            found[name] = data.load(name, options.data, **shape)
-        except data.DataMissing as error:
-            if options.rank == 0:
-                print(f"Leaving out what needs {name}. {error}", flush=True)
-    return found
+    found = {name: try_loading(name, options, partial(data.load, name, **shape)) for name in dict.fromkeys(names)}
+    return {name: loaded for name, loaded in found.items() if loaded is not None}
+
+
+def try_loading(name: str, options: Options, load: Callable[[Path | None], data.Data]) -> data.Data | None:
+    try:
+        return load(options.data)
+    except data.DataMissing as error:
+        if options.rank == 0:
+            print(f"Leaving out what needs {name}. {error}", flush=True)
+        return None

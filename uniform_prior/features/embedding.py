@@ -1,7 +1,6 @@
 """Running a model over a loader, to get one row of features an input."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
 from uniform_prior._checks import require
+from uniform_prior._modes import in_mode
 from uniform_prior._progress import with_progress
 from uniform_prior._wrappers import is_transformers_model, layer_with_the_features, without_peft, without_wrappers
 from uniform_prior.features.batches import Batch, in_batches
@@ -57,7 +57,7 @@ def embed(
     features: list[Tensor] = []
     labels: list[Tensor | None] = []
     # Merely starting a DataLoader draws from the global generator.
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), _in_eval_mode(inner):
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), in_mode(inner, training=False):
         for given in with_progress(batches, "embed", "batch") if progress else batches:
             batch = Batch.read(given, inner)
             if size := batch.size:
@@ -118,19 +118,6 @@ def _pooled(reduced: Reduced, sequences: Sequences | None, pooling: Pooling) -> 
         if tokens is None or tokens is reduced or sequences is None or sequences.shape == tokens.shape[:2]:
             raise
         return pooling.finish(reduced)  # the batch's mask is not for these tokens, but the layer was given one
-
-
-@contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        model.train(modes[model])  # for modules that do more in train() than set the flag
-        for module, training in modes.items():
-            module.training = training
-        torch.clear_autocast_cache()  # it would serve the user's next step weights that were cast without gradients
 
 
 def _check_arguments(model: object, batches: object, layer: object, source: str) -> None:

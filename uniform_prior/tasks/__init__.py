@@ -3,6 +3,9 @@
 from uniform_prior.tasks.augmentation import Augmentation
 from uniform_prior.tasks.decoding import open_image
 from uniform_prior.tasks.distinct_classes import chance_of_distinct_classes
+from uniform_prior.tasks.encoder.network import ConvEncoder
+from uniform_prior.tasks.encoder.recipe import train_encoder
+from uniform_prior.tasks.encoder.views import show_views
 from uniform_prior.tasks.image_files import ImageFiles
 from uniform_prior.tasks.reptile import Reptile
 from uniform_prior.tasks.sampler import DivergentTaskSampler
@@ -17,6 +20,7 @@ from uniform_prior.tasks.strategies.umtra import Umtra
 __all__ = [
     "Augmentation",
     "AugmentedViews",
+    "ConvEncoder",
     "DivergentSearch",
     "DivergentTaskSampler",
     "FixedRandomLabels",
@@ -30,4 +34,6 @@ __all__ = [
     "Umtra",
     "chance_of_distinct_classes",
     "open_image",
+    "show_views",
+    "train_encoder",
 ]

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from uniform_prior._checks import is_count, require
-from uniform_prior._distributed import rank, world_size
+from uniform_prior._distributed import on_first_rank, world_size
 from uniform_prior.features.rows import in_blocks, precise, require_finite, unit_length, without_autocast
 from uniform_prior.transfer.fitted import FittedModule
 from uniform_prior.transfer.neighbours import distinct_rows
-from uniform_prior.transfer.sample import Sample, draw_sample, from_each_rank
+from uniform_prior.transfer.sample import Sample, draw_sample
 from uniform_prior.transfer.whitening import fit_whitening
 
 SAMPLE_SIZE = 8192
@@ -119,16 +119,7 @@ class Uniformizer(FittedModule):
 
     def _fit_on_first_rank(self, sample: Sample) -> dict[str, Tensor]:
         """Ranks on different hardware would round differently."""
-        outcome: Any = None
-        if rank() == 0:
-            try:
-                outcome = {name: tensor.cpu() for name, tensor in self._fit(sample).items()}
-            except Exception as error:  # or the others would wait for ever
-                outcome = error
-        outcome = from_each_rank(outcome)[0]
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        return on_first_rank(lambda: {name: tensor.cpu() for name, tensor in self._fit(sample).items()})
 
 
 def _spread(rows: Tensor, compression: Tensor, centre: Tensor, matrix: Tensor) -> Tensor:

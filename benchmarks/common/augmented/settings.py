@@ -20,3 +20,18 @@ class Settings:
     bfloat16: bool = False
     scored: str = "test"
     scored_tasks: int = 2000
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeSettings(Settings):
+    """For the cells that measure `train_encoder`. It brings its own `width`, `lr` and `temperature`.
+
+    Attributes:
+        method: "pixels", "unit pixels", "train_encoder", "simclr" or "umtra".
+        rotations: Whether each quarter turn of an image is a class of its own, in training and in scoring.
+        regularizer: "", "adversarial" or "sample quantile", at the weight `uniformity`.
+    """
+
+    method: str = "train_encoder"
+    rotations: bool = False
+    regularizer: str = ""

@@ -6,6 +6,7 @@ from torch import Tensor
 from common.augmented.settings import Settings
 from common.harness import Run
 from common.harness.randomness import generator_from
+from common.harness.stopwatch import Stopwatch
 from common.meta.episodes import Episodes, Shape
 from common.meta.learners import Maml
 from common.meta.networks import conv4_classifier
@@ -17,7 +18,7 @@ TASKS_A_STEP = 4
 
 
 def run(run: Run[Settings]) -> dict[str, float]:
-    settings, device = run.settings, run.device
+    settings, device, watch = run.settings, run.device, Stopwatch()
     images = run.data[0]["train"].images.to(device)
     model = conv4_classifier(images.shape[1], settings.width, settings.side, WAYS).to(device)
     learner = Maml(model, steps=settings.inner_steps, step_size=settings.inner_lr)
@@ -26,11 +27,12 @@ def run(run: Run[Settings]) -> dict[str, float]:
     strategy, request = Umtra(Augmentation.for_photos()), Request(images, ways=TASKS_A_STEP * WAYS, per_class=2)
 
     def step(index: int) -> Tensor:
-        views = strategy.propose(request, generator_from("umtra", run.seed, index)).images
-        originals, copies = (255 * views).unflatten(0, (2, TASKS_A_STEP, WAYS))
-        with torch.autocast(device.type, torch.bfloat16, enabled=settings.bfloat16):
-            loss, _features = learner.loss(torch.cat([originals, copies], 1), Shape(WAYS, shots=1, queries=1))
-        optimizer.step(loss)
+        with watch:
+            views = strategy.propose(request, generator_from("umtra", run.seed, index)).images
+            originals, copies = (255 * views).unflatten(0, (2, TASKS_A_STEP, WAYS))
+            with torch.autocast(device.type, torch.bfloat16, enabled=settings.bfloat16):
+                loss, _features = learner.loss(torch.cat([originals, copies], 1), Shape(WAYS, shots=1, queries=1))
+            optimizer.step(loss)
         return loss
 
     def accuracy(shots: int) -> float:
@@ -40,6 +42,5 @@ def run(run: Run[Settings]) -> dict[str, float]:
         drawn = episodes.draw(settings.scored_tasks, torch.Generator(device).manual_seed(run.seed))
         return learner.accuracy(episodes, drawn.split(TASKS_A_STEP))
 
-    run.fit(step, steps=settings.steps, state={"model": model, **optimizer.state})
-    seconds = run.seconds
-    return {"1-shot": accuracy(1), "5-shot": accuracy(5), "seconds": seconds}
+    run.fit(step, steps=settings.steps, state={"model": model, "watch": watch, **optimizer.state})
+    return {"1-shot": accuracy(1), "5-shot": accuracy(5), "seconds": watch.seconds}

@@ -35,7 +35,7 @@ def metric_tables(benchmark: Benchmark, results: Results) -> list[str]:
                 [
                     "" if row.cell == previous else row.cell,
                     row.variant,
-                    _mean(row.estimate(metric)),
+                    describe_mean(row.estimate(metric)),
                     _number(benchmark.paper_figure(row.stands_for, row.variant, metric), "g"),
                     (row.baseline or "") if difference else "",
                     describe_difference(difference),
@@ -111,7 +111,7 @@ def _places(estimate: Estimate) -> int:
     return 3 if estimate.deviation < 0.05 and abs(estimate.mean) < 2 else 2
 
 
-def _mean(estimate: Estimate) -> str:
+def describe_mean(estimate: Estimate) -> str:
     if not math.isfinite(estimate.mean):
         return "diverged"
     places = _places(estimate)

@@ -1,0 +1,199 @@
+"""`train_encoder`: the choices around the training loop."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from uniform_prior._checks import is_count, is_integer, is_number, require
+from uniform_prior._distributed import rank, world_size
+from uniform_prior._global_random import seeded_globals
+from uniform_prior._modes import in_mode
+from uniform_prior._progress import with_progress
+from uniform_prior._seeds import derive_seed
+from uniform_prior._wrappers import without_wrappers
+from uniform_prior.features.layout import Layout
+from uniform_prior.features.pooling import Pooling
+from uniform_prior.tasks.augmentation import Augment, Augmentation
+from uniform_prior.tasks.encoder.checkpoint import Checkpoint
+from uniform_prior.tasks.encoder.collapse import warn_of_collapse
+from uniform_prior.tasks.encoder.learner import Learner
+from uniform_prior.tasks.encoder.network import ConvEncoder
+from uniform_prior.tasks.encoder.ranks import best_device, join_ranks
+from uniform_prior.tasks.encoder.views import augment_for, sample_of
+from uniform_prior.tasks.image_files import ImageFiles
+from uniform_prior.tasks.images import ImageSource
+from uniform_prior.tasks.line_art import are_strokes
+from uniform_prior.tasks.precision import wide_default_dtype
+from uniform_prior.tasks.randomness import generator_from
+from uniform_prior.tasks.sampler import DivergentTaskSampler
+from uniform_prior.tasks.strategies.augmented_views import AugmentedViews
+from uniform_prior.transfer.uniformizer import MIN_ROWS, SAMPLE_SIZE, Uniformizer
+
+_OUR_RATE, _RATE_FOR_OTHERS = 5e-3, 1e-3
+_MOST_BYTES_HELD = 2**29
+
+
+def train_encoder(
+    images: Any,
+    encoder: nn.Module | None = None,
+    steps: int = 1500,
+    seed: int = 0,
+    *,
+    augment: Augment | None = None,
+    batch_size: int = 64,
+    lr: float | None = None,
+    regularizer: nn.Module | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    save_every: int = 100,
+    device: torch.device | str | None = None,
+    progress: bool = True,
+) -> nn.Module:
+    """Trains without labels, by telling augmented views of one image from those of others. Returns the encoder.
+
+    Args:
+        images: `ImageFiles`, or anything else that `DivergentTaskSampler` takes. Labels are ignored.
+        encoder: Any module from images to features, which is trained in place. The default is a new `ConvEncoder`,
+            which comes back in eval mode.
+        steps: Of Adam, with a warm-up and a cosine schedule.
+        seed: Of every random choice.
+        augment: From a batch of images to views of them. By default the pixels choose between
+            `Augmentation.for_strokes()` and `Augmentation.for_photos()`. `show_views` draws the result.
+        batch_size: Images in a step, on each rank. The encoder sees two views of each.
+        lr: The highest rate. The default is 5e-3 for a `ConvEncoder`, and 1e-3 for any other.
+        regularizer: A `UniformityRegularizer`. One without a layer gets the features that the loss sees.
+        checkpoint: A file. The same call goes on from it, and ends as if it had never stopped.
+        save_every: Steps between checkpoints.
+        device: Where to train, and to leave the encoder. The default is your encoder's device. A new one goes to the
+            images' accelerator, or else to the best device there is.
+        progress: Whether work that lasts more than a few seconds reports on standard error.
+
+    Example:
+        >>> encoder = train_encoder(torch.rand(40, 1, 12, 12), steps=2, device="cpu")
+        >>> len(encoder(torch.rand(3, 1, 12, 12)))
+        3
+    """
+    _check_options(steps, seed, batch_size, lr, save_every)
+    _check_modules(encoder, regularizer)
+    with torch.inference_mode(False), torch.enable_grad(), wide_default_dtype():
+        source, shown = ImageSource(images), progress and int(os.environ.get("RANK", 0)) == 0
+        sample = sample_of(source)
+        _require_variety(sample)
+        augment, ways = augment_for(sample, augment), min(batch_size, len(source))
+        device = torch.device(device) if device is not None else _device_for(images, encoder)
+        join_ranks(device)
+        encoder = _new_encoder(sample, seed) if encoder is None else encoder
+        network = without_wrappers(encoder).to(device)
+
+        saved = None
+        rate = lr or (_OUR_RATE if isinstance(network, ConvEncoder) else _RATE_FOR_OTHERS)
+        if checkpoint is not None:
+            settings = {"steps": steps, "seed": seed, "batch_size": ways, "lr": rate}
+            saved = Checkpoint(
+                Path(checkpoint).expanduser(), settings | _described(source, sample, augment, regularizer)
+            )
+        if isinstance(images, ImageFiles) and len(images) <= min(steps * ways, _MOST_BYTES_HELD // sample[0].nbytes):
+            images = _decoded(source, shown).to(device)
+        if steps:
+            strategy = AugmentedViews(augment=augment)
+            tasks = DivergentTaskSampler(
+                images, None, ways=ways, test_shots=1, num_tasks=steps, strategy=strategy, seed=seed
+            )
+            learner = Learner(network, _features_for_the_loss(network), tasks, rate, regularizer, seed)
+            learner.run(saved, save_every, progress=shown)
+        _finish(network, ImageSource(images), sample, ways)
+    return encoder
+
+
+def _check_options(steps: int, seed: int, batch_size: int, lr: float | None, save_every: int) -> None:
+    require(is_integer(steps) and steps >= 0, "steps", steps, "an integer of at least 0")
+    require(is_integer(seed), "seed", seed, "an integer")
+    require(is_integer(batch_size) and batch_size >= 2, "batch_size", batch_size, "an integer of at least 2")
+    require(lr is None or (is_number(lr) and lr > 0), "lr", lr, "a number above 0, or None")
+    require(is_count(save_every), "save_every", save_every, "a positive integer")
+
+
+def _check_modules(encoder: object, regularizer: object) -> None:
+    if encoder is not None and not isinstance(encoder, nn.Module):
+        raise TypeError(f"encoder must be an nn.Module or None, but is a {type(encoder).__name__}.")
+    if encoder is not None and not any(parameter.requires_grad for parameter in encoder.parameters()):
+        raise ValueError("The encoder has no parameter that requires gradients. Unfreeze some, or leave it out.")
+    if regularizer is not None and not hasattr(regularizer, "has_layer"):
+        raise TypeError(f"regularizer must be a UniformityRegularizer, but is a {type(regularizer).__name__}.")
+    if encoder is None and getattr(regularizer, "has_layer", False):
+        raise ValueError(
+            "The regularizer is on a layer of another model. Pass that model as the encoder, or create the "
+            "regularizer without a layer."
+        )
+
+
+def _require_variety(sample: Tensor) -> None:
+    if (distinct := len(sample.flatten(1).unique(dim=0))) < MIN_ROWS:
+        raise ValueError(
+            f"train_encoder needs at least {MIN_ROWS} different images, and hundreds to learn much, but found "
+            f"{distinct} among {len(sample)}. Add images, or check their transform."
+        )
+
+
+def _device_for(images: object, encoder: nn.Module | None) -> torch.device:
+    if encoder is not None:
+        return next(encoder.parameters()).device
+    return images.device if isinstance(images, Tensor) and images.device.type != "cpu" else best_device()
+
+
+def _new_encoder(sample: Tensor, seed: int) -> ConvEncoder:
+    channels, height, width = sample.shape[1:]
+    with seeded_globals(derive_seed(seed, "weights")), torch.device("cpu"):
+        encoder = ConvEncoder(channels=channels, size=(height, width), all_blocks=not are_strokes(sample))
+    encoder.pixel_std, encoder.pixel_mean = torch.std_mean(sample)
+    return encoder.eval()
+
+
+def _described(source: ImageSource, sample: Tensor, augment: Augment, regularizer: nn.Module | None) -> dict[str, Any]:
+    """What else a checkpoint depends on. The mean is rounded, since sums differ between machines."""
+    return {
+        "the number of images": len(source),
+        "their shape": list(sample.shape[1:]),
+        "their mean pixel": float(f"{sample.double().mean():.5g}"),
+        "augment": repr(augment) if isinstance(augment, Augmentation) else "a function",
+        "the regularizer's weight": getattr(regularizer, "weight", None),
+        "the number of ranks": world_size(),
+    }
+
+
+def _batches(source: ImageSource, positions: list[int], size: int) -> Iterator[Tensor]:
+    generator = generator_from("batches")
+    return (source.read(positions[start : start + size], generator) for start in range(0, len(positions), size))
+
+
+def _decoded(source: ImageSource, progress: bool) -> Tensor:
+    """Each file is then decoded once, and a damaged one is named before any training."""
+    positions, generator = range(len(source)), generator_from("decoded")
+    shown = with_progress(positions, "train_encoder, reading", "image") if progress else positions
+    return torch.cat([source.read([position], generator) for position in shown])
+
+
+def _features_for_the_loss(network: nn.Module) -> Callable[[Tensor], Tensor]:
+    return network._last_block if isinstance(network, ConvEncoder) else partial(_features, network)
+
+
+def _features(network: nn.Module, images: Tensor) -> Tensor:
+    """Pooled as `embed` pools them."""
+    pooling, like = Pooling("auto", Layout.of(network)), next(network.parameters())
+    return pooling.finish(pooling.reduce(network(images.to(like.device, like.dtype))))
+
+
+@torch.no_grad()
+def _finish(network: nn.Module, source: ImageSource, sample: Tensor, batch_size: int) -> None:
+    with in_mode(network, training=False):
+        if isinstance(network, ConvEncoder):
+            network.uniformizer = Uniformizer()  # an earlier fit no longer holds
+        warn_of_collapse(torch.cat([_features(network, batch) for batch in sample.split(batch_size)]))
+        if isinstance(network, ConvEncoder):
+            positions = source.choose(min(len(source), SAMPLE_SIZE), generator_from("fitted"))
+            mine = _batches(source, positions[rank() :: world_size()], batch_size)
+            network.uniformizer.fit(_features(network, batch) for batch in mine)

@@ -1,0 +1,67 @@
+"""The augmentation that a set of images gets, and a picture of it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uniform_prior._global_random import seeded_globals
+from uniform_prior.tasks.augmentation import Augment, Augmentation, augmented_copy, check_augment
+from uniform_prior.tasks.decoding import pillow
+from uniform_prior.tasks.images import ImageSource
+from uniform_prior.tasks.line_art import are_strokes
+from uniform_prior.tasks.randomness import generator_from
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_INSPECTED = 256
+_COLUMNS, _VIEWS, _CELL, _GAP = 12, 5, 84, 4
+
+
+def sample_of(source: ImageSource) -> Tensor:
+    """The same few images whatever the seed, on the CPU."""
+    if not len(source):
+        raise ValueError("The data set holds no images. Check what made it.")
+    generator = generator_from("inspected")
+    sample = source.read(source.choose(min(_INSPECTED, len(source)), generator), generator)
+    if sample.dim() != 4 or (sample.shape[3] in (1, 3, 4) and sample.shape[1] > 4):
+        raise ValueError(
+            f"Each image must be (channels, height, width), but these are {tuple(sample.shape[1:])}. "
+            "Give grey images a channel axis, as in images[:, None], and move a last channel axis with permute."
+        )
+    return sample.to("cpu", torch.float32)
+
+
+def augment_for(sample: Tensor, augment: Augment | None) -> Augment:
+    if augment is None:
+        return Augmentation.for_strokes() if are_strokes(sample) else Augmentation.for_photos()
+    check_augment(augment)
+    return augment
+
+
+def show_views(images: Any, *, augment: Augment | None = None) -> Image:
+    """A PIL picture of the views on which `train_encoder` would train: some images on top, and views of each below.
+
+    Every view should still belong to its image's class. If not, pass another `augment` to both functions.
+
+    Example:
+        >>> show_views(torch.rand(20, 3, 28, 28)).size  # a notebook shows it; elsewhere, .save("views.png")
+        (1056, 528)
+    """
+    sample = sample_of(ImageSource(images))
+    augment, originals = augment_for(sample, augment), sample[:_COLUMNS]
+    with seeded_globals(0):
+        rows = [originals, *(augmented_copy(augment, originals).to(originals) for _ in range(_VIEWS))]
+    low, high = sample.min().clamp(max=0), sample.max().clamp(min=1)  # normalised images too
+    cells = ((torch.cat(rows) - low) / (high - low)).clamp(0, 1)
+    if cells.shape[1] != 3:
+        cells = cells.mean(1, keepdim=True).expand(-1, 3, -1, -1)
+    shape = [max(1, round(side * _CELL / max(cells.shape[2:]))) for side in cells.shape[2:]]
+    cells = F.pad(F.interpolate(cells, shape, mode="nearest-exact"), [_GAP // 2] * 4, value=0.5)
+    sheet = cells.unflatten(0, (len(rows), -1)).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
+    pixels = bytes((255 * sheet).round().byte().flatten().tolist())
+    return pillow("Image").frombytes("RGB", (sheet.shape[1], sheet.shape[0]), pixels)
