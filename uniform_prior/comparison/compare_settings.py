@@ -52,7 +52,7 @@ def compare(
     """
     _check_train(train)
     _check_settings(settings)
-    seeds = _listed(seeds)
+    seeds = listed_seeds(seeds, "seeds")
     require(metric is None or isinstance(metric, str), "metric", metric, "the name of one metric, or None")
     require(isinstance(higher_is_better, bool), "higher_is_better", higher_is_better, "True or False")
     require(is_number(confidence) and 0 < confidence < 1, "confidence", confidence, "between 0 and 1, such as 0.95")
@@ -147,9 +147,9 @@ def _check_settings(settings: object) -> None:
         require(isinstance(name, str), "The name of a setting", name, "a string")
 
 
-def _listed(seeds: Any) -> list[int]:
+def listed_seeds(seeds: Any, name: str) -> list[int]:
     values = seeds.tolist() if hasattr(seeds, "tolist") else seeds
     listed = list(range(values) if is_integer(values) else values if isinstance(values, Iterable) else ())
     sound = all(is_integer(seed) and 0 <= seed < 2**32 for seed in listed) and len(set(listed)) == len(listed) >= 2
-    require(sound, "seeds", seeds, "a count of at least 2, or two or more different integers from 0 to 2**32 - 1")
+    require(sound, name, seeds, "a count of at least 2, or two or more different integers from 0 to 2**32 - 1")
     return [int(seed) for seed in listed]

@@ -35,13 +35,26 @@ class Comparison:
 
     @property
     def differences(self) -> dict[str, Difference]:
-        """Each setting but the first, against the first."""
+        """Each other setting against the baseline."""
         (_, baseline), *others = self.scores.items()
         error_rate = (1 - self._confidence) / len(others)  # Bonferroni's rule, which holds under any dependence
         return {
             name: judge(scores, baseline, higher_is_better=self._higher_is_better, error_rate=error_rate)
             for name, scores in others
         }
+
+    def against(self, name: str) -> "Comparison":
+        """The same runs, with this setting as the baseline.
+
+        Example:
+            >>> from uniform_prior import compare
+            >>> settings = {"none": 0, "L2": 1, "ours": 3}
+            >>> result = compare(lambda gain, seed: gain + seed, settings, progress=False)
+            >>> result.against("L2").differences["ours"].mean
+            2.0
+        """
+        require(name in self._names, "name", name, f"one of the settings {list(self._names)}")
+        return replace(self, _names=[name, *(other for other in self._names if other != name)])
 
     def by(self, metric: str, *, higher_is_better: bool) -> "Comparison":
         """The same runs, judged by another of their metrics."""

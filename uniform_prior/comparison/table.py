@@ -37,6 +37,16 @@ def render(
     return "\n\n".join(parts)
 
 
+def render_choices(tried: Mapping[str, Sequence[str]], metric: str, seeds: int) -> str:
+    """`tried` holds each winner's name, with those of all its method's candidates."""
+    lines = [f"Chosen by {_shown(metric)} on {seeds} seeds, which do not count below"]
+    for winner, names in tried.items():
+        if len(names) > 1:
+            at_an_end = len(names) > 2 and winner in (names[0], names[-1])
+            lines.append(f"  {_shown(winner)}{' (at an end of its list: a better one may lie beyond)' * at_an_end}")
+    return "\n".join(lines)
+
+
 def _judged(scores: Scores, differences: Mapping[str, Difference], confidence: float) -> str:
     style = _number_style(scores, differences)
 

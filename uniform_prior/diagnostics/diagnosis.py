@@ -1,8 +1,9 @@
 """All the measures of one set of features."""
 
 import math
+import textwrap
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Uniform
 
 from uniform_prior.diagnostics import measures
+from uniform_prior.diagnostics.advice import advise
 from uniform_prior.diagnostics.blocks import all_finite
 from uniform_prior.diagnostics.inputs import as_matrix, rows_of_classes
 from uniform_prior.diagnostics.spectra import LONGEST_SHORT_SIDE, centred_spectrum, unit_length_spectrum
@@ -39,6 +41,11 @@ class Curves:
             marginals.deviations.sort(descending=True).values.tolist(),
         )
 
+    def prior_spread(self) -> float:
+        """About the prior's interquartile range."""
+        quarter = len(self.prior_quantiles) // 4
+        return self.prior_quantiles[-1 - quarter] - self.prior_quantiles[quarter]
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -62,32 +69,71 @@ class Diagnosis:
     density: float | None
     dead_units: float
     _curves: Curves | None = field(repr=False)
+    _baseline: dict[str, float] | None = field(default=None, repr=False, compare=False)
 
     def metrics(self) -> dict[str, float]:
         """The measures by name, for a logger or for `compare`."""
         return {name: getattr(self, name) for name in MEASURES if getattr(self, name) is not None}
 
     def __str__(self) -> str:
-        lines = [f"{name.replace('_', ' '):19}{formatted(name, value)}" for name, value in self.metrics().items()]
-        return "\n".join([f"{self.rows:,} rows of {self.width:,} units", *lines])
+        lines = [f"{self.rows:,} rows of {self.width:,} units"]
+        for name, value in self.metrics().items():
+            before = (self._baseline or {}).get(name)
+            beside = "" if before is None else f" baseline {formatted(name, before)}"
+            lines.append(f"{name.replace('_', ' '):19}{formatted(name, value):9}{beside}".rstrip())
+        spread = self._curves.prior_spread() if self._curves else math.nan
+        advice = advise(self.metrics(), self._baseline, rows=self.rows, width=self.width, prior_spread=spread)
+        steps = [textwrap.fill(step, 100, initial_indent="- ", subsequent_indent="  ") for step in advice]
+        return "\n".join([*lines, "", "Try next:", *steps])
 
 
 def formatted(measure: str, value: float) -> str:
     return f"{value:.1%}" if measure == "dead_units" and math.isfinite(value) else f"{value:.4g}"
 
 
-def diagnose(features: Any, labels: Any = None, *, prior: Distribution | None = None, pool: Pool = "auto") -> Diagnosis:
-    """Measures how features fill their space. Features that are not finite give NaN and a warning.
+def diagnose(
+    features: Any, labels: Any = None, *, prior: Distribution | None = None, pool: Pool = "auto", baseline: Any = None
+) -> Diagnosis:
+    """Measures how features fill their space. Print the result for the measures and what to try next.
+
+    Features that are not finite give NaN and a warning.
 
     Args:
         features: A tensor or an array with one row an input, of any float type and on any device.
         labels: One class a row, as numbers or strings. Only the density needs them.
         prior: As for the regularizer. The default is `Uniform(-1, 1)`.
         pool: How to get (rows, width) from maps or tokens, as for the regularizer.
+        baseline: The same inputs' features without the regularizer or before training, or their diagnosis.
+
+    Example:
+        >>> spread = torch.linspace(-1, 1, 4000).view(1000, 4)
+        >>> "moved away from the prior" in str(diagnose(3 * spread, baseline=spread))
+        True
     """
     prior = Uniform(-1.0, 1.0) if prior is None else prior
     check_prior(prior)
-    matrix = as_matrix(features, pool)
+    diagnosis = _measured(as_matrix(features, pool), labels, prior)
+    if baseline is None:
+        return diagnosis
+    if not isinstance(baseline, Diagnosis):
+        baseline = _measured(as_matrix(baseline, pool), None, prior)
+    _check_comparable(diagnosis, baseline)
+    return replace(diagnosis, _baseline=baseline.metrics())
+
+
+def _check_comparable(diagnosis: Diagnosis, baseline: Diagnosis) -> None:
+    if baseline.rows != diagnosis.rows:
+        raise ValueError(
+            f"The baseline has {baseline.rows:,} rows and the features {diagnosis.rows:,}, and the measures depend on "
+            "that number. Use the same inputs for both."
+        )
+    if diagnosis._curves and baseline._curves:
+        pairs = zip(diagnosis._curves.prior_quantiles, baseline._curves.prior_quantiles, strict=True)
+        if not all(math.isclose(*pair, rel_tol=1e-4, abs_tol=1e-6) for pair in pairs):
+            raise ValueError("The baseline was diagnosed against another prior. Pass the same prior= to both.")
+
+
+def _measured(matrix: Tensor, labels: Any, prior: Distribution) -> Diagnosis:
     rows, width = matrix.shape
     if rows < 2:
         raise ValueError("Features of one input have no distribution. Pass many rows, ideally more than the width.")
@@ -98,7 +144,7 @@ def diagnose(features: Any, labels: Any = None, *, prior: Distribution | None = 
         )
     classes = None if labels is None else rows_of_classes(labels, rows)
     if not all_finite(matrix):
-        warnings.warn("The features hold NaN or infinity, so every measure is NaN. Did training diverge?", stacklevel=2)
+        warnings.warn("The features hold NaN or infinity, so every measure is NaN. Did training diverge?", stacklevel=3)
         nan = math.nan
         return Diagnosis(rows, width, nan, nan, nan, None if classes is None else nan, nan, None)
     with torch.no_grad():  # a prior's parameters may be trainable

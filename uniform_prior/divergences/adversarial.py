@@ -76,6 +76,11 @@ class Adversarial(Divergence):
         object.__setattr__(self, "hidden", tuple(self.hidden))
         object.__setattr__(self, "betas", tuple(self.betas))
 
+    @property
+    def recommended_weight(self) -> float | None:  # type: ignore[override]
+        """Only the defaults and URM's settings have been tuned. A quicker discriminator pulls much harder."""
+        return {Adversarial(): 0.005, Adversarial(tanh=True, activation="leaky_relu", lr=1e-3): 0.001}.get(self)
+
     def initial_state(self, width: int, generator: torch.Generator) -> dict[str, Tensor]:
         if self.chunk and width % self.chunk:
             raise ValueError(
@@ -107,6 +112,9 @@ class Adversarial(Divergence):
         if context.step % self.update_every == 0:
             self._train_discriminator(features.detach(), context)
         return saturating_loss(logits) if self.saturating else non_saturating_loss(logits)
+
+    def _aims_at_the_prior(self) -> bool:
+        return not self.tanh
 
     def _layer_sizes(self, width: int) -> tuple[int, ...]:
         return (width, *self.hidden, 1)

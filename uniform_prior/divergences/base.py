@@ -55,13 +55,29 @@ class Divergence(ABC):
     Attributes:
         across_ranks: With several processes, whether `measure` gets the rows of all of them.
         state_names: The keys of `initial_state`. A state dict must have them before the first batch.
+        recommended_weight: What `weight="recommended"` stands for. None where no weight has been tuned.
+
+    Example:
+        >>> class Absolute(Divergence):
+        ...     recommended_weight = 0.5
+        ...
+        ...     def measure(self, features, context):
+        ...         return features.abs().mean()
+        >>> from uniform_prior import UniformityRegularizer
+        >>> UniformityRegularizer(divergence=Absolute(), weight="recommended").weight
+        0.5
     """
 
     across_ranks: bool = False
     state_names: tuple[str, ...] = ()
+    recommended_weight: float | None = None
 
     _setting_names: tuple[str, ...] = ()  # state that describes the settings, and must match when it is loaded
     _keeps_ranks_equal = False  # so that its state need not be averaged
+
+    def _aims_at_the_prior(self) -> bool:
+        """Whether features that move away from the prior are worth a warning."""
+        return True
 
     def initial_state(self, width: int, generator: torch.Generator) -> dict[str, Tensor]:
         """The tensors that it learns, as they are before the first batch. The generator is on the CPU."""

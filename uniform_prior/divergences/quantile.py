@@ -39,6 +39,11 @@ class Quantile(Divergence):
         valid = is_number(self.decorrelation) and self.decorrelation >= 0
         require(valid, "decorrelation", self.decorrelation, "a finite number of at least 0, such as 1.0")
 
+    @property
+    def recommended_weight(self) -> float | None:  # type: ignore[override]
+        """Only the default decorrelation has been tuned."""
+        return 0.1 if self.decorrelation == 1 else None
+
     def measure(self, features: Tensor, context: DivergenceContext) -> Tensor:
         if len(features) == 1:
             warnings.warn(

@@ -12,8 +12,11 @@ from uniform_prior.divergences.base import Divergence, DivergenceContext
 class SampleQuantile(Divergence):
     """Each sample's sorted coordinates are pulled to the prior's quantiles, as those of a wide draw from it would lie.
 
-    It needs no discriminator, and no sample's loss depends on the others in its batch. Use it with `weight=1.0`.
+    It needs no discriminator, and no sample's loss depends on the others in its batch. It needs a larger weight than
+    the default: pass `weight="recommended"`.
     """
+
+    recommended_weight = 1.0
 
     def measure(self, features: Tensor, context: DivergenceContext) -> Tensor:
         return transport_cost(features, context.prior_quantiles(features.shape[1]))

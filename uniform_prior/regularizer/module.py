@@ -22,9 +22,12 @@ from uniform_prior.features.layout import Layout
 from uniform_prior.features.pooling import MaskError, Pool, Pooling, Reduced, tensor_of
 from uniform_prior.features.sequences import Sequences
 from uniform_prior.regularizer.measuring import measure
+from uniform_prior.regularizer.monitor import Monitor
 from uniform_prior.regularizer.state import Shapes, State, check_savable, stored_names
 
 Mask = Tensor | Sequence[Tensor] | Sequences | None
+Weight = float | Literal["recommended"]
+_CALLS_BETWEEN_CHECKS = 200
 
 
 class UniformityRegularizer(nn.Module):
@@ -32,19 +35,26 @@ class UniformityRegularizer(nn.Module):
 
     Args:
         layer: The module whose features are regularized. Without one, pass the features: `reg(features)`.
-        weight: The factor on the loss. It may be changed at any step.
+        weight: The factor on the loss, or `"recommended"` for the divergence's tuned one. It may be changed at any step.
         prior: A scalar distribution with `icdf`, applied to each coordinate. The default is `Uniform(-1, 1)`.
         divergence: How the distance to the prior is measured. The default is `Adversarial()`.
         source: Whether to take the layer's `"output"` or its first `"input"`.
         pool: How to get (batch, width): `"auto"`, `"mean"`, `"flatten"`, `"cls"`, `"channels_last"` or a callable.
         seed: Seeds the discriminator and the prior samples. The default derives from `torch.initial_seed()`.
+
+    Example:
+        >>> from uniform_prior import SampleQuantile
+        >>> UniformityRegularizer(torch.nn.ReLU(), divergence=SampleQuantile(), weight="recommended").weight
+        1.0
     """
+
+    _monitor: Monitor | None = None  # until the first call, also in a copy or a pickle
 
     def __init__(
         self,
         layer: nn.Module | None = None,
         *,
-        weight: float = 0.1,
+        weight: Weight = 0.1,
         prior: Distribution | None = None,
         divergence: Divergence | None = None,
         source: Literal["output", "input"] = "output",
@@ -62,11 +72,11 @@ class UniformityRegularizer(nn.Module):
             )
         if divergence is not None:
             check_savable(divergence)
+        self._divergence = Adversarial() if divergence is None else divergence
         self.weight = weight
         with torch.device("cpu"):  # hosts build their models on the meta device
             self._prior = Uniform(-1.0, 1.0) if prior is None else prior
             check_prior(self._prior)
-        self._divergence = Adversarial() if divergence is None else divergence
         if layer is not None and source == "output" and not callable(pool):  # a callable expects the layer's own output
             layer = layer_with_the_features(layer)
         self._pooling = Pooling(pool, Layout.of(layer))
@@ -82,9 +92,12 @@ class UniformityRegularizer(nn.Module):
         return self._weight
 
     @weight.setter
-    def weight(self, weight: float) -> None:
-        number = weight.item() if isinstance(weight, Tensor) and weight.numel() == 1 else weight
-        require(is_number(number) and number >= 0, "weight", weight, "a finite number of at least 0, such as 0.1")
+    def weight(self, weight: Weight) -> None:
+        number: Any = weight.item() if isinstance(weight, Tensor) and weight.numel() == 1 else weight
+        if isinstance(weight, str) and weight == "recommended":
+            number = _recommended_weight(self._divergence)
+        expected = 'a finite number of at least 0, such as 0.1, or "recommended"'
+        require(is_number(number) and number >= 0, "weight", weight, expected)
         self._weight = float(number)
 
     @property
@@ -121,15 +134,21 @@ class UniformityRegularizer(nn.Module):
         """Takes the hook off the layer. The state stays, and `reg(features)` still works."""
         if self._capture is not None:
             self._capture.remove()
+        self._warn_of_trouble()
 
     def stats(self) -> dict[str, float]:
-        """This rank's figures from the last call, for a logger. Empty before the first."""
+        """This rank's latest figures, for a logger. Empty before the first call.
+
+        It waits for the device, and warns once if units are dying or the features are moving away from the prior.
+        """
         if self._last_features is None:
             return {}
         spread = self._last_features.std(0, correction=0).mean()
         figures = {**self._stats, "feature_mean": self._last_features.mean(), "feature_std": spread}
+        trends = {} if self._monitor is None else self._monitor.figures(self._prior)
+        self._warn_of_trouble()
         # A regularizer that 0.1.0 pickled holds functions in the place of some figures.
-        return {name: float(value() if callable(value) else value) for name, value in figures.items()}
+        return trends | {name: float(value() if callable(value) else value) for name, value in figures.items()}
 
     def extra_repr(self) -> str:
         return f"weight={self.weight}, prior={self._prior!r}, divergence={self._divergence!r}"
@@ -200,12 +219,28 @@ class UniformityRegularizer(nn.Module):
         self._set_state(state.advanced(learned))
         self._stats.update(stats, loss=loss.detach().clone(), divergence=divergence.detach())
         self._last_features = features.detach()
+        self._watch(self._last_features)
         return loss
+
+    def _watch(self, features: Tensor) -> None:
+        if self._monitor is None or self._monitor.device != features.device:
+            self._monitor = Monitor(features)
+        else:
+            self._monitor.add(features)
+        if features.is_cpu and self._monitor.calls % _CALLS_BETWEEN_CHECKS == 0:  # there is nothing to wait for
+            self._warn_of_trouble()
+
+    def _warn_of_trouble(self) -> None:
+        if self._monitor is not None and self.weight:
+            self._monitor.warn(self._prior if self._divergence._aims_at_the_prior() else None)
 
     def _set_state(self, state: State) -> None:
         if state.learned is not self._state.learned:
             self._shapes.update({name: (tensor.shape, tensor.dtype) for name, tensor in state.learned.items()})
         self._state = state
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_monitor"}
 
     def __getattr__(self, name: str) -> Any:
         # torch.distributed.checkpoint looks up each key of a state dict as an attribute.
@@ -228,7 +263,18 @@ class UniformityRegularizer(nn.Module):
             return
         with torch.inference_mode(False):
             self._set_state(self._state.from_tensors(tensors, self._divergence))
-        self._stats, self._last_features = {}, None
+        self._stats, self._last_features, self._monitor = {}, None, None
+
+
+def _recommended_weight(divergence: Divergence) -> float | None:
+    weight, name = divergence.recommended_weight, f"{type(divergence).__name__}.recommended_weight"
+    if weight is None:
+        raise ValueError(
+            f"No weight has been tuned for {divergence!r}. Pass a number, which sweep() can choose. "
+            "In a divergence of your own, you can also set the class attribute recommended_weight."
+        )
+    require(is_number(weight) and weight >= 0, name, weight, "a finite number of at least 0, or None")
+    return weight
 
 
 def _check_layer(layer: object) -> None:
