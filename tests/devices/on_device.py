@@ -20,6 +20,7 @@ from task_support import classifier, images, labelled_batch
 from uniform_prior import Adversarial, DivergentTaskSampler, Quantile, Reptile, SampleQuantile, evaluation, tasks
 from uniform_prior.adapters import generic
 from uniform_prior.adapters.adda import Adda
+from uniform_prior.diagnostics import gradient_ratio
 
 CPU = torch.device("cpu")
 ROWS, LABELS = torch.randn(40, 6, generator=torch.Generator().manual_seed(0)), torch.arange(40) % 4
@@ -134,6 +135,27 @@ def test_a_call_of_the_regularizer_reads_nothing_from_the_device(divergence, upl
         traffic.clear()
         (model(inputs).sum() + reg()).backward()
     assert (traffic["waits"], traffic["uploads"]) == (0, uploads)
+
+
+def test_watching_the_features_never_waits_and_reading_the_stats_warns(recwarn):
+    reg, rows = regularizer(divergence=uniform_prior.FeatureL2()), torch.rand(50, 4)
+    alive, dying = (part.to(DEVICE).requires_grad_() for part in (rows, rows * torch.tensor([0, 0, 1, 1])))
+    traffic.clear()
+    for call in range(200):
+        reg(alive if call < 100 else dying)
+    assert (traffic["waits"], traffic["uploads"], len(recwarn)) == (0, 0, 0)
+    with pytest.warns(UserWarning, match="dying: 50%"):
+        assert reg.stats()["dead_units"] == 0.5
+
+
+def test_the_gradient_ratio():
+    def work(device):
+        model = Net().to(device)
+        reg, (images, labels) = regularizer(model.body), batch(0, device=device)
+        task_loss = F.cross_entropy(model(images), labels)
+        return gradient_ratio(reg(), task_loss, model)
+
+    assert_as_on_the_cpu(work)
 
 
 STRATEGIES = [

@@ -81,7 +81,7 @@ def test_known_density(scale):
 def test_collapsed_features_have_no_rank_and_only_dead_units(value):
     diagnosis = diagnose(torch.full((37, 4), value, dtype=torch.float64))
     assert (diagnosis.effective_rank, diagnosis.dead_units, diagnosis.density) == (0, 1, None)
-    assert str(diagnosis).splitlines()[-1] == "dead units         100.0%"
+    assert "dead units         100.0%" in str(diagnosis).splitlines()
 
 
 def read_only(tensor):

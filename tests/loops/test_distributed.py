@@ -26,6 +26,10 @@ def test_the_discriminator_is_identical_on_all_ranks(ranks, case):
     assert_identical(ranks[0][case]["state"], ranks[1][case]["state"])
 
 
+def test_a_gradient_ratio_on_one_rank_changes_nothing(ranks):
+    assert_identical(ranks[0]["measured"]["state"], ranks[0]["ddp"]["state"])
+
+
 def test_ranks_draw_different_prior_samples(ranks):
     assert not torch.equal(ranks[0]["ddp"]["samples"][0], ranks[1]["ddp"]["samples"][0])
 

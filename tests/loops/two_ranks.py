@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from own_divergence import Drifting, DriftingAcrossRanks
 from support import FSDP_RUNS_ON_CPU, Net, batch, regularizer
 from uniform_prior import Quantile
+from uniform_prior.diagnostics import gradient_ratio
 
 
 class RecordedPrior:
@@ -35,24 +37,27 @@ def build(seed):
     return model, prior
 
 
-def train(wrapped, reg, steps, bad_step=None):
+def train(wrapped, reg, steps, bad_step=None, measured=False):
     optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1)
     for step in steps:
         images, labels = (part.chunk(2)[dist.get_rank()] for part in batch(step, size=8))
         if step == bad_step and dist.get_rank() == 1:
             images[0] = float("nan")
-        loss = F.cross_entropy(wrapped(images), labels) + reg()
+        task_loss, term = F.cross_entropy(wrapped(images), labels), reg()
+        if measured and dist.get_rank() == 0:
+            assert gradient_ratio(term, task_loss, wrapped) > 0
+        loss = task_loss + term
         optimizer.zero_grad()
         loss.backward()
         if step != bad_step:
             optimizer.step()
 
 
-def ddp(steps=range(4), bad_step=None, start=None):
+def ddp(steps=range(4), bad_step=None, start=None, measured=False):
     model, prior = build(seed=dist.get_rank())  # ranks often seed differently
     if start:
         model.load_state_dict(start)
-    train(DistributedDataParallel(model), model.reg, steps, bad_step)
+    train(DistributedDataParallel(model), model.reg, steps, bad_step, measured)
     return {"state": model.state_dict(), "samples": prior.samples}
 
 
@@ -62,6 +67,8 @@ def fsdp(shard_the_layer):
     for module in (model.stem, model.body, model) if shard_the_layer else (model.stem, model):
         fully_shard(module, mesh=mesh)
     train(model, model.reg, range(4))
+    with pytest.raises(TypeError, match="not sharded"):
+        gradient_ratio(*torch.ones(2, requires_grad=True), model)
     return {"state": get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))}
 
 
@@ -83,6 +90,7 @@ if __name__ == "__main__":
     seen = {
         "ddp": ddp(),
         "resumed": ddp(range(2, 4), start=halfway),
+        "measured": ddp(measured=True),
         "bad batch": ddp(bad_step=1),
         **({"fsdp layer": fsdp(True), "fsdp root": fsdp(False)} if FSDP_RUNS_ON_CPU else {}),
         "Quantile": uneven_gradients(Quantile()),

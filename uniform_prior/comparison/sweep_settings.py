@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -73,15 +74,21 @@ def sweep(
     named = _named(candidates)
     seeds = listed_seeds(seeds, "seeds")
     fresh_seeds = _unseen(fresh_seeds, seeds)
-    options: dict[str, Any] = {"higher_is_better": higher_is_better, "confidence": confidence, "progress": progress}
-    options["results_file"] = None if results_file is None else ResultsFile(results_file).path
+    run_stage = partial(
+        compare,
+        train,
+        higher_is_better=higher_is_better,
+        confidence=confidence,
+        results_file=None if results_file is None else ResultsFile(results_file).path,  # fixed before train can chdir
+        progress=progress,
+    )
 
     settings = {name: setting for own in named.values() for name, setting in own.items()}
-    tuning = compare(train, settings, seeds=seeds, metric=metric, **options)
+    tuning = run_stage(settings, seeds=seeds, metric=metric)
     best = {method: _best(list(own), tuning.scores, higher_is_better) for method, own in named.items()}
     try:
         winners = {name: settings[name] for name in best.values()}
-        confirmation = compare(train, winners, seeds=fresh_seeds, metric=tuning.metric, **options)
+        confirmation = run_stage(winners, seeds=fresh_seeds, metric=tuning.metric)
     except BaseException as error:
         vars(error)["comparison"] = _with_runs_of(vars(error).get("comparison", tuning), tuning)
         raise

@@ -35,7 +35,7 @@ class UniformityRegularizer(nn.Module):
 
     Args:
         layer: The module whose features are regularized. Without one, pass the features: `reg(features)`.
-        weight: The factor on the loss, or `"recommended"` for the divergence's tuned one. It may be changed at any step.
+        weight: The factor on the loss, or `"recommended"` for the divergence's tuned one. It may change at any step.
         prior: A scalar distribution with `icdf`, applied to each coordinate. The default is `Uniform(-1, 1)`.
         divergence: How the distance to the prior is measured. The default is `Adversarial()`.
         source: Whether to take the layer's `"output"` or its first `"input"`.
@@ -48,7 +48,7 @@ class UniformityRegularizer(nn.Module):
         1.0
     """
 
-    _monitor: Monitor | None = None  # until the first call, also in a copy or a pickle
+    _monitor: Monitor | None = None  # until the first call; earlier releases' pickles have none
 
     def __init__(
         self,
@@ -238,9 +238,6 @@ class UniformityRegularizer(nn.Module):
         if state.learned is not self._state.learned:
             self._shapes.update({name: (tensor.shape, tensor.dtype) for name, tensor in state.learned.items()})
         self._state = state
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_monitor"}
 
     def __getattr__(self, name: str) -> Any:
         # torch.distributed.checkpoint looks up each key of a state dict as an attribute.

@@ -11,11 +11,13 @@ from torch.distributions import Distribution
 from uniform_prior.divergences.prior import quantiles
 
 # A unit that fires on one row in 1,000 stays silent through one window in 150. The calls bring other classes.
-WINDOW_ROWS, WINDOW_CALLS = 5000, 100
+_WINDOW_ROWS, _WINDOW_CALLS = 5000, 100
 _DEAD = 1e-6  # of the median unit's range, which one wild unit cannot move
 _MANY_DIED = 0.2
 _SAMPLE_ROWS, _ROWS_PER_CALL, _SAMPLE_UNITS = 256, 32, 128
 _CLEAR_RISE = 0.1  # of the distance at the start, or of the prior's interquartile range if that is more
+# A new model's features first grow, whatever the regularizer, and often come back.
+_SETTLING_CALLS, _COMING_BACK = 400, 0.95
 
 
 class _Window:
@@ -30,7 +32,7 @@ class _Window:
         self.rows, self.calls = self.rows + len(features), self.calls + 1
 
     def is_full(self) -> bool:
-        return self.rows >= WINDOW_ROWS and self.calls >= WINDOW_CALLS
+        return self.rows >= _WINDOW_ROWS and self.calls >= _WINDOW_CALLS
 
     def dead_units(self) -> float:
         ranges = (self.high - self.low).cpu()
@@ -51,6 +53,8 @@ class _Sample:
         piece = features[len(self._pieces) % row_step :: row_step, ::unit_step].clone()
         self._pieces.append(piece)
         self._rows, self._distance = self._rows + len(piece), None
+        if self.is_full():
+            self._pieces = [torch.cat(self._pieces)]
 
     def is_full(self) -> bool:
         return self._rows >= _SAMPLE_ROWS
@@ -70,17 +74,23 @@ def _even_quantiles(prior: Distribution, count: int) -> Tensor:
 
 
 class Monitor:
-    """Compares the latest calls with the first. It never affects training, and is not saved."""
+    """Compares the latest calls with the first. It never affects training, so no state dict holds it."""
 
     def __init__(self, features: Tensor) -> None:
-        self.device, self.calls = features.device, 1
+        self.calls = 1
         self._first_window = self._open_window = _Window(features)
         self._latest_window = self._first_window  # the last full one, once there is one
         self._open_sample = _Sample()
         self._open_sample.add(features)
+        self._full_samples = 0
         self._first_samples: list[_Sample] = []
+        self._midway_samples: deque[_Sample] = deque(maxlen=2)  # the older lies a quarter to half into the run
         self._latest_samples: deque[_Sample] = deque(maxlen=2)
         self._warned: set[str] = set()
+
+    @property
+    def device(self) -> torch.device:
+        return self._open_window.low.device
 
     def add(self, features: Tensor) -> None:
         self.calls += 1
@@ -92,9 +102,16 @@ class Monitor:
             self._latest_window = self._open_window
         self._open_sample.add(features)
         if self._open_sample.is_full():
-            self._first_samples = [*self._first_samples, self._open_sample][:2]
-            self._latest_samples.append(self._open_sample)
+            self._keep(self._open_sample)
             self._open_sample = _Sample()
+
+    def _keep(self, sample: _Sample) -> None:
+        self._full_samples += 1
+        if self._full_samples <= 2:
+            self._first_samples.append(sample)
+        if self._full_samples.bit_count() == 1:
+            self._midway_samples.append(sample)
+        self._latest_samples.append(sample)
 
     def figures(self, prior: Distribution) -> dict[str, float]:
         samples = [*self._first_samples, *self._latest_samples] or [self._open_sample]
@@ -123,14 +140,17 @@ class Monitor:
         )
 
     def _moved_away(self, prior: Distribution) -> str | None:
-        # Two samples must agree, so that one odd batch is not enough. A NaN passes through and says nothing.
-        distances = [sample.distance(prior) for sample in (*self._first_samples, *self._latest_samples)]
-        start, now = (torch.tensor(part, device="cpu") for part in (distances[:2], distances[2:]))
-        low_quartile, high_quartile = _even_quantiles(prior, 2).tolist()
-        if not now.min() - start.max() > _CLEAR_RISE * start.max().clamp(min=high_quartile - low_quartile):
+        if self.calls < _SETTLING_CALLS:
+            return None
+        starts = [sample.distance(prior) for sample in self._first_samples]
+        latest = [sample.distance(prior) for sample in self._latest_samples]
+        low, high = _even_quantiles(prior, 2).tolist()
+        # Both samples of each end must agree, so that one odd batch is not enough.
+        rose = all(now - start > _CLEAR_RISE * max(start, high - low) for start in starts for now in latest)
+        if not rose or max(latest) < _COMING_BACK * self._midway_samples[0].distance(prior):
             return None
         return (
-            f"The features are moving away from the prior: their distance to it rose from {distances[0]:.3g} to "
-            f"{distances[-1]:.3g}. If gradient_ratio() is far below 1, the task outweighs the term: raise the weight, "
+            f"The features are moving away from the prior: their distance to it rose from {starts[0]:.3g} to "
+            f"{latest[-1]:.3g}. If gradient_ratio() is far below 1, the task outweighs the term: raise the weight, "
             'or try divergence=SampleQuantile() with weight="recommended". Let a validation score decide.'
         )
