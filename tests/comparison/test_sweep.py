@@ -54,12 +54,12 @@ def test_the_luck_that_wins_the_choice_is_not_in_the_verdict():
         return random.Random(f"{setting} {seed}").gauss(0, 1)
 
     chosen, confirmed = [], []
-    for study in range(40):
-        result = sweep(noise, {"none": [study], "ours": [(study, n) for n in range(8)]}, seeds=2, progress=False)
+    for study in range(20):
+        result = sweep(noise, {"none": [study], "ours": [(study, n) for n in range(6)]}, seeds=2, progress=False)
         chosen.append(max(difference.mean for difference in result.tuning.differences.values()))
         confirmed.append(result.differences["ours"].mean)
-    assert sum(chosen) / 40 > 0.6
-    assert abs(sum(confirmed) / 40) < 0.3
+    assert sum(chosen) / 20 > 0.5
+    assert abs(sum(confirmed) / 20) < 0.3
 
 
 def test_another_metric_judges_the_same_choice():

@@ -14,7 +14,7 @@ IMAGES, LABELS = batch(0)
 
 def losses(model, forward=None, **options):
     reg = regularizer(model.body, **options)
-    task_loss = F.cross_entropy((forward or model)(IMAGES), LABELS)
+    task_loss = F.cross_entropy((model if forward is None else forward)(IMAGES), LABELS)
     return reg(), task_loss
 
 
