@@ -86,6 +86,8 @@ def uneven_gradients(divergence):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    with pytest.raises(ValueError, match="static_graph"):
+        gradient_ratio(*torch.ones(2, requires_grad=True), DistributedDataParallel(Net(), static_graph=True))
     halfway = ddp(range(2))["state"]
     seen = {
         "ddp": ddp(),

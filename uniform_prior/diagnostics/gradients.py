@@ -92,6 +92,11 @@ def _trainable_parameters(model: nn.Module) -> list[nn.Parameter]:
     fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and nothing is sharded without it
     if fsdp and any(isinstance(part, fsdp.FSDPModule | fsdp.FullyShardedDataParallel) for part in model.modules()):
         raise TypeError("FSDP gives gradients only in backward(). Measure the ratio on a model that is not sharded.")
+    if any(isinstance(part, nn.parallel.DistributedDataParallel) and part.static_graph for part in model.modules()):
+        raise ValueError(
+            "With static_graph=True, DDP takes any first backward pass for the step's own, and the ranks could drift "
+            "apart. Measure the ratio in a run without static_graph."
+        )
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise ValueError(f"{type(model).__name__} has no trainable parameters. Pass the model that the task trains.")
