@@ -1,8 +1,8 @@
 """Uniformity regularization and divergent task search for PyTorch training loops."""
 
 from uniform_prior._moved import register_earlier_names as _register_earlier_names
-from uniform_prior.comparison import compare
-from uniform_prior.diagnostics import diagnose, plot_diagnostics
+from uniform_prior.comparison import compare, sweep
+from uniform_prior.diagnostics import diagnose, gradient_ratio, plot_diagnostics
 from uniform_prior.divergences.adversarial import Adversarial
 from uniform_prior.divergences.base import Divergence, DivergenceContext
 from uniform_prior.divergences.feature_l2 import FeatureL2
@@ -34,7 +34,9 @@ __all__ = [
     "compare",
     "diagnose",
     "embed",
+    "gradient_ratio",
     "plot_diagnostics",
+    "sweep",
     "train_encoder",
 ]
 

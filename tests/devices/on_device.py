@@ -372,3 +372,15 @@ def test_the_device_as_torchs_default(strategy):
             return loss, uniform_prior.diagnose(features, LABELS).metrics(), scores, outputs
 
     assert_as_on_the_cpu(work)
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_train_encoder(own, tmp_path):
+    def work(device):
+        encoder = classifier().to(device) if own else None
+        options = {"batch_size": 8, "lr": 1e-5, "device": device, "checkpoint": tmp_path / f"{device.type}.pt"}
+        first = uniform_prior.train_encoder(images(40), encoder, 2, regularizer=regularizer(), **options)
+        again = uniform_prior.train_encoder(images(40), encoder, 2, regularizer=regularizer(), **options)
+        return [on(device, module.eval()(images(4).to(device))) for module in (first, again)]
+
+    assert_as_on_the_cpu(work, tolerance=1e-2)

@@ -38,7 +38,7 @@ REGULARIZERS: Variants = {
     "with SampleQuantile": {"regularizer": "sample quantile", "uniformity": 1.0},
 }
 SCALES: dict[str, dict[str, Any]] = {
-    "smoke": {"ways": 8, "steps": 2, "scored_tasks": 10},
+    "smoke": {"ways": 8, "steps": 2, "scored_tasks": 10, "most_images": 24},
     "cpu": {},
     "paper": {"steps": 100_000, "scored_tasks": 10_000},
 }
@@ -50,7 +50,7 @@ def recipe_cells(options: Options) -> Iterator[Cell]:
     suffix = ", validation classes" if options.validate else ""
     base = RecipeSettings(dataset="", side=kinds.SIDE, bfloat16=options.bfloat16, **scale)
     omniglot = replace(base, dataset="omniglot_vinyals", rotations=True, scored=scored)
-    mini_imagenet = replace(base, dataset="mini_imagenet", side=16 if options.scale == "smoke" else 32, scored=scored)
+    mini_imagenet = replace(base, dataset="mini_imagenet", side=16 if options.scale == "smoke" else 48, scored=scored)
     peers = {name: changes | scale for name, changes in PEERS.items()}
     for name, settings, others in ((OMNIGLOT, omniglot, {}), (MINI_IMAGENET, mini_imagenet, peers)):
         for images in present([settings.dataset], options, size=settings.side).values():

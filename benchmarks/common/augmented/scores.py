@@ -14,6 +14,8 @@ MANY_WAYS = 20
 
 def split_of(run: Run[RecipeSettings], name: str) -> ImageSet:
     split = run.data[0][name]
+    if most := run.settings.most_images:
+        split = split.sample(most) if name == "train" else split.with_classes(range(WAYS))
     return split.with_rotations() if run.settings.rotations else split
 
 

@@ -30,8 +30,10 @@ class RecipeSettings(Settings):
         method: "pixels", "unit pixels", "train_encoder", "simclr" or "umtra".
         rotations: Whether each quarter turn of an image is a class of its own, in training and in scoring.
         regularizer: "", "adversarial" or "sample quantile", at the weight `uniformity`.
+        most_images: To learn from. The smoke scale also scores only five classes.
     """
 
     method: str = "train_encoder"
     rotations: bool = False
     regularizer: str = ""
+    most_images: int | None = None

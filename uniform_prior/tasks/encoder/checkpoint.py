@@ -1,5 +1,6 @@
 """The file from which `train_encoder` resumes."""
 
+import copy
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ class Checkpoint:
         return on_first_rank(self._read)
 
     def save(self, state: Mapping[str, Any]) -> None:
-        on_first_rank(lambda: self._write(state))
+        on_first_rank(lambda: self._write(_on_cpu(state)))
 
     def _read(self) -> dict[str, Any] | None:
         if self.path.is_dir():
@@ -80,3 +81,12 @@ class Checkpoint:
                 f"Cannot write the checkpoint {self.path} ({error}). Free some space, or choose another path. "
                 "Any earlier checkpoint there is whole."
             ) from error
+
+
+def _on_cpu(state: Any) -> Any:
+    """So that the file opens on a machine with other devices. A state dict keeps its modules' versions."""
+    if isinstance(state, dict):
+        moved = copy.copy(state)
+        moved.update((key, _on_cpu(value)) for key, value in state.items())
+        return moved
+    return state.cpu() if isinstance(state, torch.Tensor) else state

@@ -1,5 +1,6 @@
 """The encoder that `train_encoder` brings."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from uniform_prior.transfer.uniformizer import Uniformizer
 
 FORMAT_VERSION = 1
 LONGEST_SIDE = 48
-_WIDTH = 64
+_WIDTHS = (32, 64, 64, 64)  # the usual Conv-4 starts with 64, which takes over half as long again
 _CELLS = (3, 3, 2, 2)  # along each side of a block's maps, once they are pooled into features
 _LAST_WEIGHT = 0.25  # its maps meet no ReLU and little pooling, and would drown the others
 
@@ -55,7 +56,9 @@ class ConvEncoder(nn.Module):
         self.register_buffer("layout", torch.tensor([channels, *self.size, self.all_blocks]))
         self.register_buffer("pixel_mean", torch.tensor(0.0))
         self.register_buffer("pixel_std", torch.tensor(1.0))
-        self.blocks = nn.Sequential(_block(channels), *(_block(_WIDTH, nn.ReLU()) for _ in range(3)))
+        self.blocks = nn.Sequential(
+            _block(channels, _WIDTHS[0]), *(_block(*pair, nn.ReLU()) for pair in pairwise(_WIDTHS))
+        )
         self.uniformizer = Uniformizer()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -99,16 +102,16 @@ class ConvEncoder(nn.Module):
             channels, height, width, all_blocks = state_dict[f"{prefix}layout"].tolist()
             if channels != self.channels:
                 weight = self.get_parameter("blocks.0.0.weight")
-                weight.data = weight.new_empty(_WIDTH, channels, 3, 3)
+                weight.data = weight.new_empty(_WIDTHS[0], channels, 3, 3)
                 self.get_submodule("blocks.0.0").in_channels = channels
             self.channels, self.size, self.all_blocks = channels, (height, width), bool(all_blocks)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-def _block(channels: int, *first: nn.Module) -> nn.Sequential:
+def _block(channels: int, width: int, *first: nn.Module) -> nn.Sequential:
     """Pooling comes before batch norm, which then has a quarter of the work, and keeps an odd last row and column."""
-    convolution = nn.Conv2d(channels, _WIDTH, 3, padding=1, bias=False)
-    return nn.Sequential(*first, convolution, nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(_WIDTH))
+    convolution = nn.Conv2d(channels, width, 3, padding=1, bias=False)
+    return nn.Sequential(*first, convolution, nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(width))
 
 
 def _pooled(maps: Tensor, cells: int) -> Tensor:

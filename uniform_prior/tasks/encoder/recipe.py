@@ -79,6 +79,7 @@ def train_encoder(
     """
     _check_options(steps, seed, batch_size, lr, save_every)
     _check_modules(encoder, regularizer)
+    steps, seed, batch_size = int(steps), int(seed), int(batch_size)  # a checkpoint cannot hold NumPy's numbers
     with torch.inference_mode(False), torch.enable_grad(), wide_default_dtype():
         source, shown = ImageSource(images), progress and int(os.environ.get("RANK", 0)) == 0
         sample = sample_of(source)
@@ -88,9 +89,10 @@ def train_encoder(
         join_ranks(device)
         encoder = _new_encoder(sample, seed) if encoder is None else encoder
         network = without_wrappers(encoder).to(device)
+        _try_out(network, sample[:2], seed)
 
         saved = None
-        rate = lr or (_OUR_RATE if isinstance(network, ConvEncoder) else _RATE_FOR_OTHERS)
+        rate = float(lr or (_OUR_RATE if isinstance(network, ConvEncoder) else _RATE_FOR_OTHERS))
         if checkpoint is not None:
             settings = {"steps": steps, "seed": seed, "batch_size": ways, "lr": rate}
             saved = Checkpoint(
@@ -151,6 +153,21 @@ def _new_encoder(sample: Tensor, seed: int) -> ConvEncoder:
         encoder = ConvEncoder(channels=channels, size=(height, width), all_blocks=not are_strokes(sample))
     encoder.pixel_std, encoder.pixel_mean = torch.std_mean(sample)
     return encoder.eval()
+
+
+@torch.no_grad()
+def _try_out(network: nn.Module, images: Tensor, seed: int) -> None:
+    """It also builds lazy layers."""
+    try:
+        with in_mode(network, training=False), seeded_globals(derive_seed(seed, "lazy weights")):
+            _features(network, images)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, AssertionError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"The encoder must turn images of shape {tuple(images.shape[1:])} into one tensor of features. Match them "
+            f"to it, as with ImageFiles(folder, size=..., channels=...), or wrap it. It failed with: {error}"
+        ) from error
 
 
 def _described(source: ImageSource, sample: Tensor, augment: Augment, regularizer: nn.Module | None) -> dict[str, Any]:

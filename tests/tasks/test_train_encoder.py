@@ -1,0 +1,235 @@
+import copy
+import random
+import signal
+import subprocess
+import sys
+
+import numpy
+import pytest
+import torch
+from lightly.loss import NTXentLoss
+from PIL import Image
+from torch import nn
+
+import encoder_runs
+from encoder_runs import IMAGES, QUICK, interrupt, network, regularized_run
+from full_disk import room_for
+from support import assert_identical, assert_same_state, torchrun
+from uniform_prior import FeatureL2, ImageFiles, UniformityRegularizer, embed, train_encoder
+from uniform_prior.tasks.encoder.learner import TEMPERATURE, contrastive_loss
+
+
+def trained(encoder=None, steps=3, images=IMAGES, **options):
+    return train_encoder(images, encoder, steps, **QUICK | options)
+
+
+def test_the_loss_is_lightlys():
+    features = torch.randn(12, 5)
+    torch.testing.assert_close(contrastive_loss(features), NTXentLoss(TEMPERATURE)(*features.chunk(2)))
+
+
+def test_the_seed_decides_all_and_the_global_generators_stay():
+    before = torch.get_rng_state(), random.getstate()
+    first = trained(seed=1)
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert random.getstate() == before[1]
+    torch.manual_seed(9)
+    assert_same_state(trained(seed=1), first)
+    assert not torch.equal(trained(seed=2)(IMAGES), first(IMAGES))
+
+
+def test_a_users_encoder_is_trained_in_place_and_otherwise_comes_back_as_it_was():
+    encoder = network().eval()
+    encoder[0].requires_grad_(False)
+    encoder[5].weight.grad = gradient = torch.ones(8, 144)
+    start = copy.deepcopy(encoder)
+    assert trained(encoder) is encoder
+    assert not any(module.training for module in encoder.modules())
+    assert encoder[5].weight.grad is gradient
+    assert gradient.eq(1).all()
+    assert encoder[5].bias.grad is None
+    assert_same_state(encoder[0], start[0])
+    assert not torch.equal(encoder[5].weight, start[5].weight)
+    assert encoder[1].num_batches_tracked == 3
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu", torch.float16)])
+def test_the_callers_mode_changes_nothing(mode):
+    encoder = network()
+    with mode():
+        trained(encoder)
+    assert_same_state(encoder, trained(network()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_loss_falls_in_any_precision(dtype, autocast):
+    def shifted(images):
+        return images + 3 * torch.randn(len(images), 1, 1, 1)
+
+    def loss():
+        torch.manual_seed(0)
+        return contrastive_loss(embed(encoder, [shifted(IMAGES.repeat(2, 1, 1, 1)).to(dtype)])[0])
+
+    encoder = nn.Sequential(nn.Flatten(), nn.Linear(64, 16)).to(dtype)
+    before = loss()
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        trained(encoder, 40, augment=shifted, lr=0.01)
+    assert encoder[1].weight.dtype == dtype
+    assert loss() < before / 2
+
+
+def test_maps_are_pooled_and_lazy_layers_are_built():
+    encoder = trained(nn.Sequential(nn.LazyConv2d(6, 3), nn.LazyBatchNorm2d()))
+    assert encoder[1].num_batches_tracked == 3
+    assert_same_state(trained(nn.Sequential(nn.LazyConv2d(6, 3), nn.LazyBatchNorm2d())), encoder)
+
+
+@pytest.mark.parametrize("on_a_layer", [False, True])
+def test_a_regularizer_acts(on_a_layer):
+    def size(weight):
+        encoder = network()
+        reg = UniformityRegularizer(encoder[5] if on_a_layer else None, weight=weight, divergence=FeatureL2())
+        return trained(encoder, 10, regularizer=reg, lr=0.003)(IMAGES).square().mean()
+
+    assert size(1000) < size(0) / 2
+
+
+def test_files_train_as_their_pixels_do_and_a_damaged_one_is_named_first(tmp_path):
+    for index, image in enumerate((255 * IMAGES[:12, 0]).byte()):
+        Image.fromarray(image.numpy()).save(tmp_path / f"{index:02}.png")
+    files = ImageFiles(tmp_path, size=8)
+    for steps in (1, 2):  # too few to read every file, and enough
+        assert_same_state(trained(None, steps, files), trained(None, steps, (255 * IMAGES[:12]).byte()))
+    (tmp_path / "05.png").write_bytes(b"cut")
+    with pytest.raises(ValueError, match=r"05\.png"):
+        trained(images=files, checkpoint=tmp_path / "run.pt")
+    assert not (tmp_path / "run.pt").exists()
+
+
+def test_a_killed_run_resumes_bit_for_bit(tmp_path):
+    checkpoint = tmp_path / "new" / "run.pt"
+    assert subprocess.run([sys.executable, encoder_runs.__file__, checkpoint]).returncode == -signal.SIGKILL
+    assert torch.load(checkpoint, weights_only=True)["state"]["steps_taken"] == 4
+    assert_identical(regularized_run(checkpoint, seed=5), regularized_run(None))
+
+
+def test_a_finished_checkpoint_gives_the_encoder_without_training(tmp_path):
+    def refuse(images):
+        raise AssertionError
+
+    first = trained(None, numpy.int64(3), checkpoint=tmp_path / "run.pt", augment=lambda images: images.flip(3))
+    assert_same_state(trained(checkpoint=tmp_path / "run.pt", augment=refuse), first)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"steps": 4}, "steps was 3 and is 4"),
+        ({"seed": 1}, "seed was 0 and is 1"),
+        ({"images": IMAGES[:30]}, "images was 40 and is 30"),
+        ({"images": 1 - IMAGES}, "mean pixel"),
+        ({"encoder": nn.Conv2d(1, 4, 3)}, "another encoder"),
+    ],
+)
+def test_another_runs_checkpoint_is_refused_and_kept(tmp_path, change, message):
+    path = tmp_path / "run.pt"
+    trained(network(), checkpoint=path)
+    saved = path.read_bytes()
+    with pytest.raises(ValueError, match=message):
+        trained(**{"encoder": network(), "checkpoint": path} | change)
+    assert path.read_bytes() == saved
+
+
+@pytest.mark.parametrize("content", [b"notes", network().state_dict(), network()], ids=["text", "weights", "pickle"])
+def test_another_file_is_refused_and_kept(tmp_path, content):
+    path = tmp_path / "run.pt"
+    path.write_bytes(content) if isinstance(content, bytes) else torch.save(content, path)
+    saved = path.read_bytes()
+    with pytest.raises(ValueError, match="no checkpoint of train_encoder"):
+        trained(checkpoint=path)
+    assert path.read_bytes() == saved
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, capsys):
+    path = tmp_path / "run.pt"
+    with pytest.raises(KeyboardInterrupt):
+        regularized_run(path, interrupt)
+    with room_for(2000), pytest.raises(OSError, match="Cannot write the checkpoint"):
+        regularized_run(path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert_identical(regularized_run(path), regularized_run(None))
+
+
+def test_two_ranks_agree_and_resume(tmp_path):
+    torchrun(encoder_runs.__file__, tmp_path)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
+    assert "another run" in first.pop("error") == second.pop("error")
+    assert_identical(first, second)
+    assert_identical(first["resumed"], first["whole"])
+    assert not torch.equal(first["whole"][0]["5.weight"], regularized_run(None)[0]["5.weight"])
+
+
+class Narrowed(nn.Sequential):
+    def __init__(self, keep):
+        super().__init__(nn.Flatten(), nn.Linear(64, 8))
+        self.keep = keep
+
+    def forward(self, images):
+        return self.keep(super().forward(images))
+
+
+@pytest.mark.parametrize(
+    ("keep", "symptom"),
+    [(lambda rows: 0 * rows, "the same"), (lambda rows: rows + 1e4, "the same"), (lambda rows: rows[:, [0, 0]], "")],
+)
+def test_a_collapse_gives_a_warning(keep, symptom):
+    with pytest.warns(UserWarning, match=f"collapsed.*{symptom}"):
+        trained(Narrowed(keep))
+
+
+@pytest.mark.filterwarnings("error")
+def test_sound_runs_give_none():
+    assert trained()(IMAGES).isfinite().all()
+    assert trained(network())(IMAGES).isfinite().all()
+
+
+def test_weights_that_diverge_are_put_back():
+    encoder = Narrowed(lambda rows: rows.log())
+    start = copy.deepcopy(encoder)
+    with pytest.raises(FloatingPointError, match="put back"):
+        trained(encoder)
+    assert_same_state(encoder, start)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"images": "photos/"}, r"ImageFiles\(folder\)"),
+        ({"images": IMAGES[:5]}, "at least 10 different images"),
+        ({"images": torch.zeros(50, 1, 8, 8)}, "found 1 among 50"),
+        ({"images": IMAGES[:0]}, "no images"),
+        ({"images": IMAGES[:, 0]}, "channel axis"),
+        ({"images": torch.rand(20, 8, 8, 3)}, "permute"),
+        ({"steps": 1.5}, "steps must be"),
+        ({"batch_size": 1}, "batch_size must be"),
+        ({"lr": 0}, "lr must be"),
+        ({"encoder": nn.Flatten()}, "no parameter"),
+        ({"encoder": nn.Conv2d(3, 4, 3)}, "channels=..."),
+        ({"encoder": 1500}, "must be an nn.Module"),
+        ({"regularizer": FeatureL2()}, "must be a UniformityRegularizer"),
+        ({"regularizer": UniformityRegularizer(nn.ReLU())}, "another model"),
+        ({"checkpoint": "."}, "is a folder"),
+    ],
+)
+def test_bad_input_names_its_remedy(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        trained(**options)
+
+
+@pytest.mark.cuda
+def test_a_new_encoder_goes_to_the_gpu_and_resumes_there(tmp_path):
+    first, again = (train_encoder(IMAGES, steps=3, checkpoint=tmp_path / "run.pt") for _ in range(2))
+    assert all(tensor.is_cuda for tensor in first.state_dict().values())
+    assert_same_state(first.blocks, again.blocks)
+    assert embed(first, [IMAGES])[0].isfinite().all()
