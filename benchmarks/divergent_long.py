@@ -9,11 +9,13 @@ from torch import Tensor
 from common import data
 from common.divergent.classes import load_splits
 from common.divergent.evaluation import accuracy
+from common.divergent.long_curves import plot_curves
 from common.divergent.methods import meta_batches
 from common.divergent.models import placed, reptile_network
 from common.divergent.settings import META_BATCH, OMNIGLOT, PROTOCOLS, Settings
-from common.harness import Benchmark, Cell, Options, Run, main
+from common.harness import Benchmark, Cell, Options, Results, Run, main
 from common.harness.stopwatch import Stopwatch
+from common.harness.wide_table import wide_table
 from uniform_prior import Reptile
 
 
@@ -77,6 +79,12 @@ def run(run: Run[LongSettings]) -> dict[str, float]:
     return scores(splits.scored["test"], settings.evaluation_tasks) | {"seconds": watch.seconds}
 
 
+def tables(results: Results) -> list[str]:
+    columns = {"5-shot": "5-shot", "1-shot": "1-shot", "seconds": "Pre-training (processor s)"}
+    lines = wide_table(results, results.rows, columns, compared=["5-shot", "1-shot"])
+    return [f"5-way accuracy on test characters, in percent ± s.d.:\n\n{lines}"]
+
+
 BENCHMARK = Benchmark(
     name="divergent_long",
     title="Divergent search against random labels, in longer runs",
@@ -87,11 +95,9 @@ BENCHMARK = Benchmark(
         "1-shot": "1-shot accuracy on test classes (%)",
         "seconds": "Processor time of pre-training (s)",
     },
+    tables=tables,
+    plot=plot_curves,
     seeds={"smoke": 1, "cpu": 5, "paper": 5},
-    paper={
-        (OMNIGLOT, "search"): {"5-shot": 77.85, "1-shot": 55.79},
-        (OMNIGLOT, "random initialization"): {"5-shot": 64.29, "1-shot": 33.64},
-    },
 )
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ SCALES: dict[str, dict[str, Any]] = {
     "cpu": {},
     "paper": {"steps": 100_000, "scored_tasks": 10_000},
 }
-_SHORT_STEPS = 300
+_SHORT_STEPS, _LONG_STEPS = 300, 4500
 
 
 def recipe_cells(options: Options) -> Iterator[Cell]:
@@ -50,7 +50,8 @@ def recipe_cells(options: Options) -> Iterator[Cell]:
     suffix = ", validation classes" if options.validate else ""
     base = RecipeSettings(dataset="", side=kinds.SIDE, bfloat16=options.bfloat16, **scale)
     omniglot = replace(base, dataset="omniglot_vinyals", rotations=True, scored=scored)
-    mini_imagenet = replace(base, dataset="mini_imagenet", side=16 if options.scale == "smoke" else 48, scored=scored)
+    mini_imagenet = replace(base, dataset="mini_imagenet", scored=scored, steps=scale.get("steps", _LONG_STEPS))
+    mini_imagenet = replace(mini_imagenet, side=16 if options.scale == "smoke" else 48)
     peers = {name: changes | scale for name, changes in PEERS.items()}
     for name, settings, others in ((OMNIGLOT, omniglot, {}), (MINI_IMAGENET, mini_imagenet, peers)):
         for images in present([settings.dataset], options, size=settings.side).values():

@@ -1,0 +1,15 @@
+import divergent_long
+import small_data
+from benchmark_runs import first_weights, smoke
+
+
+def test_variants_start_alike_learn_differently_and_are_timed(tmp_path):
+    with first_weights() as started:
+        results = smoke(divergent_long.BENCHMARK, small_data.write(tmp_path / "data", "omniglot"), tmp_path / "out")
+    (weights,) = started.values()
+    assert set(weights) == {"random labels", "search", "no search"}
+    assert len(set(weights.values())) == 1
+    records = [row.records[0] for row in results.rows if row.variant in weights]
+    curves = [record["stages"]["train"]["curves"] for record in records]
+    assert len({str(curve["loss"]) for curve in curves}) == 3
+    assert all(curve["seconds"][0][1] == 0 < curve["seconds"][-1][1] for curve in curves)
