@@ -21,13 +21,13 @@ CONTROLS: Variants = {
 }
 # Their steps are set so that each takes at least as much processor time as ours.
 PEERS: Variants = {
-    SIMCLR: {"method": "simclr", "temperature": 0.1, "lr": 5e-3, "steps": 1600},
+    SIMCLR: {"method": "simclr", "temperature": 0.07, "lr": 2e-3, "steps": 5200},
     UMTRA: {
         "method": "umtra",
         "inner_steps": 1,
         "width": 32,
         "lr": 2e-3,
-        "steps": 3000,
+        "steps": 6500,
         "bfloat16": False,
         "scored_tasks": 400,
     },
