@@ -10,6 +10,7 @@ from common.harness import Benchmark, Cell, Claim, Options, main
 from common.meta.fewshot import Settings, run
 from common.meta.optimization import Schedule
 from common.optional_data import present
+from common.own_weight import with_weight_flag
 
 # Each set's source in the data layer, and the side of its images.
 DATASETS = {
@@ -139,6 +140,7 @@ BENCHMARK = Benchmark(
     paper={(cell_name(*key), variant): figure for key, row in FIGURES.items() for variant, figure in row.items()},
     claims=list(claims()),
 )
+BENCHMARK = with_weight_flag(BENCHMARK)
 
 if __name__ == "__main__":
     main(BENCHMARK)

@@ -11,6 +11,7 @@ from common.meta.optimization import Schedule
 from common.meta.ranks import report_domains
 from common.meta.universal import Settings, run
 from common.optional_data import present
+from common.own_weight import with_weight_flag
 
 SEEN, UNSEEN = ["mini_imagenet", "omniglot", "cub", "cifar_fs"], ["cars196", "mnist", "cifar10"]
 
@@ -102,6 +103,7 @@ BENCHMARK = Benchmark(
     add_arguments=add_arguments,
     figures=report_domains,
 )
+BENCHMARK = with_weight_flag(BENCHMARK)
 
 if __name__ == "__main__":
     main(BENCHMARK)

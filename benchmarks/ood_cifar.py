@@ -20,6 +20,7 @@ from common import data
 from common.distortions import distorted
 from common.harness import Batches, Benchmark, Cell, Claim, Options, Run, main
 from common.networks import accuracy
+from common.own_weight import with_weight_flag
 from uniform_prior import FeatureL2, UniformityRegularizer
 
 FULL_WIDTH = 64
@@ -137,6 +138,7 @@ BENCHMARK = Benchmark(
     },
     claims=[Claim("Table 5", cell, "uniformity", "none") for cell in TABLE_5],
 )
+BENCHMARK = with_weight_flag(BENCHMARK)
 
 if __name__ == "__main__":
     main(BENCHMARK)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import regularizers_tuning
 from common.harness import Benchmark, Cell, Options, Results, main
+from common.own_weight import add_weight_argument
 from common.suite import summary, tasks
 from common.suite.methods import BASELINES, RECOMMENDED
 
@@ -14,13 +15,15 @@ PUBLISHED = Path(__file__).parent / "results"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--held-out", action="store_true", help="run the two tasks that no tuning has seen")
+    add_weight_argument(parser, f"the tuned one; it applies to {RECOMMENDED}")
 
 
 def tuned_weights(options: Options) -> dict[str, float]:
-    """From the tuning in --out, or else the published one. A smoke run tunes only smoke runs."""
+    """From the tuning in --out, or else the published one. A smoke run's tuning serves only smoke runs."""
     for folder in (options.out, PUBLISHED):
         for tuning in Results.load_all(regularizers_tuning.BENCHMARK, folder):
-            if (tuning.scale == "smoke") == (options.scale == "smoke") and (chosen := summary.chosen_weights(tuning)):
+            serves = tuning.scale != "smoke" or options.scale == "smoke"
+            if serves and (chosen := summary.chosen_weights(tuning)):
                 return chosen
     raise ValueError(
         f"No method has been tuned on every task. Run regularizers_tuning.py --scale {options.scale} with this --out."
@@ -29,7 +32,8 @@ def tuned_weights(options: Options) -> dict[str, float]:
 
 def cells(options: Options) -> Iterator[Cell]:
     tested = (*BASELINES, RECOMMENDED)
-    variants = summary.variants((name, weight) for name, weight in tuned_weights(options).items() if name in tested)
+    weights = tuned_weights(options) | ({} if options.weight is None else {RECOMMENDED: options.weight})
+    variants = summary.variants((name, weight) for name, weight in weights.items() if name in tested)
     return tasks.cells(options, variants, scored="test", held_out=options.held_out)
 
 

@@ -22,6 +22,7 @@ from common.digits import LENET, RESNET, SIDE, network
 from common.harness import Batches, Benchmark, Cell, Claim, Options, Run, main
 from common.networks import accuracy
 from common.optional_data import present
+from common.own_weight import with_weight_flag
 from uniform_prior import FeatureL2, UniformityRegularizer
 from uniform_prior.adapters.adda import Adda
 
@@ -209,6 +210,7 @@ BENCHMARK = Benchmark(
     ],
     revision=2,
 )
+BENCHMARK = with_weight_flag(BENCHMARK)
 
 if __name__ == "__main__":
     main(BENCHMARK)

@@ -8,7 +8,7 @@ import dml_cars
 import dml_cub
 import small_data
 from benchmark_runs import dry_run, smoke
-from common.dml import after_training, feature_maps, training
+from common.dml import after_training, feature_maps, own_folder, training
 from common.dml.objectives import OBJECTIVES
 from common.harness import main
 from uniform_prior import Uniformizer
@@ -174,3 +174,23 @@ def test_every_configuration_takes_a_step(script, scale, rows, tmp_path):
     if scale == "paper":
         claimed = {claim.cell for claim in script.BENCHMARK.claims}
         assert {row.stands_for for row in results.rows} == claimed | {"Uniformizer, resnet50"}
+
+
+def test_a_users_folder_and_weight_run_apart_from_the_papers_cells(tmp_path):
+    folder = tmp_path / "my parts"
+    small_data.write_collection(folder, classes=9, per_class=4)
+    flags = ("--folder", str(folder), "--weight", "2", "--only", "margin, test_resnet/16, cosine schedule: uniformity")
+    plain, regularized = smoke(dml_cub.BENCHMARK, tmp_path / "no data", tmp_path / "out", *flags).rows
+    assert plain.stands_for.startswith("my parts (36 images, 9 classes)")
+    assert (regularized.variant, regularized.records[0]["settings"]["uniformity"]) == ("uniformity, weight 2", 2)
+    assert regularized.values("spectral_decay") != plain.values("spectral_decay")
+    halves = own_folder.load_halves(folder, (36, 36))
+    assert [*halves["train"].class_names, *halves["test"].class_names] == sorted(path.name for path in folder.iterdir())
+    assert len(halves["train"].class_names) == 4
+
+
+@pytest.mark.parametrize(("classes", "per_class", "message"), [(7, 4, "at least 8"), (9, 1, "has one image")])
+def test_a_folder_that_is_too_small_is_refused(tmp_path, classes, per_class, message):
+    small_data.write_collection(tmp_path / "few", classes=classes, per_class=per_class)
+    with pytest.raises(SystemExit, match=message):
+        smoke(dml_cub.BENCHMARK, tmp_path, tmp_path / "out", "--folder", str(tmp_path / "few"))

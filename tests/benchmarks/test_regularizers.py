@@ -7,7 +7,7 @@ import regularizers
 import regularizers_tuning
 import small_data
 from benchmark_runs import dry_run, smoke
-from common.harness import Results, main
+from common.harness import Results
 from common.harness.results import Row
 from common.suite import summary
 from common.suite.methods import CANDIDATES, METHODS, RECOMMENDED, ByGradientRatio, ScaleFree, Step
@@ -21,9 +21,14 @@ def folder(tmp_path_factory):
     return small_data.write(tmp_path_factory.mktemp("data"))
 
 
+@pytest.mark.parametrize(("flags", "weight"), [((), 1.0), (("--weight", "0.3"), 0.3)])
+def test_a_fresh_clone_runs_at_the_published_weights_or_at_the_users(folder, tmp_path, flags, weight):
+    chosen = f"USPS→MNIST: {RECOMMENDED}"
+    results = smoke(regularizers.BENCHMARK, folder, tmp_path, "--only", chosen, *flags)
+    assert [record["settings"]["weight"] for record in results.records] == [0, weight]
+
+
 def test_tuning_chooses_the_weight_that_is_tested_and_never_meets_a_held_out_task(folder, tmp_path):
-    with pytest.raises(SystemExit, match=r"Run regularizers_tuning\.py"):
-        main(regularizers.BENCHMARK, ["--scale", "smoke", "--data", str(folder), "--out", str(tmp_path)])
     tuning = smoke(regularizers_tuning.BENCHMARK, folder, tmp_path, "--only", "feature L2")
     assert {(record["cell"], record["settings"]["scored"]) for record in tuning.records} == {
         (name, "validation") for name in TUNED

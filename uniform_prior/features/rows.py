@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from uniform_prior._autocast import without_autocast as without_autocast
-
 
 def as_rows(features: Any, name: str = "features") -> Tensor:
     """A floating-point matrix (rows, width). A tensor or an array is not copied."""

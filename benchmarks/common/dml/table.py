@@ -7,12 +7,13 @@ from functools import cache, partial
 from pathlib import Path
 
 from common import data
-from common.dml import after_training, backbones
+from common.dml import after_training, backbones, own_folder
 from common.dml.feature_maps import figures
 from common.dml.objectives import OBJECTIVES
 from common.dml.settings import BASELINE, KEEPING_PACE, REGULARIZED, SCHEDULES, VARIANTS, AfterTraining, Settings
 from common.dml.training import LEARNING_RATE, train_and_score, training_classes
 from common.harness import Benchmark, Cell, Claim, Options, Run
+from common.own_weight import with_weight_flag
 
 PAPER = Settings()
 SCHEDULED, INCEPTION = "multi-similarity, scheduled", "multi-similarity, Inception/512"
@@ -49,7 +50,7 @@ def benchmark(
 ) -> Benchmark:
     # In a few epochs at its own rate the discriminator hardly learns, so only the paper's scale can refute a claim.
     gain = partial(Claim, variant=REGULARIZED, baseline=BASELINE, needs_paper_scale=True)
-    return Benchmark(
+    declared = Benchmark(
         name=name,
         title=title,
         cells=partial(_cells, data_set, {"smoke": SMOKE, "cpu": cpu, "paper": PAPER}),
@@ -70,9 +71,11 @@ def benchmark(
         add_arguments=_add_arguments,
         figures=figures,
     )
+    return with_weight_flag(declared)
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--folder", type=Path, metavar="DIR", help="your own images, with a folder a class")
     parser.add_argument("--backbone", metavar="NAME", help="any timm model, such as inception_v3.tv_in1k")
     parser.add_argument("--embedding", type=int, metavar="WIDTH", help="default: 128")
     parser.add_argument("--schedule", choices=SCHEDULES, help="of the learning rate; step is x0.3 after each third")
@@ -94,7 +97,11 @@ def _cells(data_set: str, scales: Mapping[str, Settings], options: Options) -> I
     if options.scale == "paper" and not chosen and not options.weights:
         table |= LITERATURE
 
-    images = data.load(data_set, options.data, size=base.stored_size)
+    own = options.folder is not None
+    size = base.stored_size
+    images = own_folder.load_halves(options.folder, size) if own else data.load(data_set, options.data, size=size)
+    # Results on other images share a file with the paper's, but must neither replace them nor count as them.
+    prefix = f"{images.label}, " if own else ""
     if training_classes(len(images["train"].class_names)) < 2:
         raise ValueError(f"{images.label} has too few training classes: 2 must train and 2 must validate.")
     weights_of = cache(lambda backbone: _weights(replace(base, backbone=backbone), options))
@@ -102,15 +109,15 @@ def _cells(data_set: str, scales: Mapping[str, Settings], options: Options) -> I
         model = f"{settings.backbone.partition('.')[0]}/{settings.embedding}"
         schedule = "" if settings.schedule == "none" else f", {settings.schedule} schedule"
         yield Cell(
-            name=f"{settings.loss}, {model}{schedule}",
+            name=f"{prefix}{settings.loss}, {model}{schedule}",
             data=[images, weights_of(settings.backbone)],
             settings=settings,
             variants=_variants(settings, options.scale),
-            stands_for=cell,
+            stands_for=None if own else cell,
             departures=_departures(settings, cell),
         )
     yield Cell(
-        name=f"Uniformizer, {base.backbone.partition('.')[0]}",
+        name=f"{prefix}Uniformizer, {base.backbone.partition('.')[0]}",
         data=[images, weights_of(base.backbone)],
         settings=AfterTraining(**asdict(base)),
         variants=after_training.VARIANTS,

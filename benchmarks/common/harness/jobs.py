@@ -13,6 +13,8 @@ from typing import Any
 from common.harness.definition import Cell, Description, Options
 from common.harness.storage import digest
 
+_ADDED = "added"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -79,12 +81,18 @@ def _chosen_variants(cell: Cell, texts: Sequence[str]) -> list[str]:
     return [variant for variant in cell.variants if variant in wanted]
 
 
+def added_setting(default: Any) -> Any:
+    """A field for settings that already have results. At its default it is not recorded, so those stay valid."""
+    return dataclasses.field(default=default, metadata={_ADDED: True})
+
+
 def plain(settings: Any) -> Any:
     """Settings as they stand in a result."""
 
     def as_dict(value: Any) -> dict[str, Any]:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            held = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+            return {field.name: it for field, it in held if not (field.metadata.get(_ADDED) and it == field.default)}
         hint = "name the file by its fingerprint" if isinstance(value, os.PathLike) else "name it by a string"
         raise TypeError(f"Settings hold plain values and dataclasses of them, not a {type(value).__name__}: {hint}.")
 

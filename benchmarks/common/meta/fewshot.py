@@ -6,12 +6,13 @@ import torch
 
 from common.data import Data, ImageSet
 from common.harness import Run
+from common.harness.jobs import added_setting
 from common.meta.double_mnist import double_mnist
 from common.meta.episodes import Episodes, Shape, padded_members
 from common.meta.learners import Learner, Maml, Matching, Prototypical
 from common.meta.networks import conv4, conv4_classifier
 from common.meta.optimization import CosineAdam, Schedule
-from common.meta.penalties import Penalty
+from common.meta.penalties import WEIGHT, Penalty
 from common.nearest_mean import QUERIES, WAYS
 
 PIXELS_A_TEST_BATCH = 2**21
@@ -36,6 +37,7 @@ class Settings:
     rotated_splits: tuple[str, ...] = ("train", "val", "test")  # of Omniglot
     numbers_a_class: int = 1000  # of Double MNIST
     penalty: str | None = None
+    weight: float = added_setting(WEIGHT)
     dropout: float = 0.0
     weight_decay: float = 0.0
 
@@ -52,7 +54,7 @@ def run(run: Run[Settings]) -> dict[str, float]:
     )
     learner = build_learner(settings, channels=training.images.shape[1])
     model = learner.model.to(device)
-    penalty = Penalty(settings.penalty, seed=run.seed, ways=shape.ways)
+    penalty = Penalty(settings.penalty, weight=settings.weight, seed=run.seed, ways=shape.ways)
     optimizer = CosineAdam(model.parameters(), settings.schedule, settings.weight_decay)
     generator = torch.Generator(device).manual_seed(run.seed)
 

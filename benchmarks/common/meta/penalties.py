@@ -26,11 +26,11 @@ def uniformity_alignment(features: Tensor, ways: int) -> Tensor:
 class Penalty(nn.Module):
     """The weighted term called `name`, on features whose last axis is their width."""
 
-    def __init__(self, name: str | None, *, seed: int, ways: int = 0) -> None:
+    def __init__(self, name: str | None, *, seed: int, ways: int = 0, weight: float = WEIGHT) -> None:
         super().__init__()
         self.name, self.ways = name, ways
         chosen = DIVERGENCES.get(name or "")
-        self.regularizer = UniformityRegularizer(weight=WEIGHT, divergence=chosen, seed=seed) if chosen else None
+        self.regularizer = UniformityRegularizer(weight=weight, divergence=chosen, seed=seed) if chosen else None
 
     def forward(self, features: Tensor) -> Tensor | float:
         if self.regularizer is not None:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from common.harness import Run
+from common.harness.jobs import added_setting
 from common.meta.backbones import Backbone, Features, universal_features
 from common.meta.optimization import CosineAdam, Schedule
-from common.meta.penalties import Penalty
+from common.meta.penalties import WEIGHT, Penalty
 from common.meta.urt import Urt, accuracy
 from common.meta.varying_episodes import Episode
 
@@ -36,6 +37,7 @@ class Settings:
     test_episodes: int = 600
     attention: bool = True  # without it, the backbones' features are concatenated and nothing is trained
     penalty: str | None = None
+    weight: float = added_setting(WEIGHT)
 
     def backbone_of(self, domain: str) -> Backbone:
         steps = self.backbone.schedule.steps * (2 if domain in self.trained_twice_as_long else 1)
@@ -60,7 +62,7 @@ def _train(run: Run[Settings], training: dict[str, Features], validation: dict[s
     settings, domains = run.settings, list(training.values())
     _, backbones, width = domains[0].values.shape
     layer = Urt(backbones, width, key_width=settings.key_width).to(run.device)
-    penalty = Penalty(settings.penalty, seed=run.seed)
+    penalty = Penalty(settings.penalty, weight=settings.weight, seed=run.seed)
     optimizer = CosineAdam(layer.parameters(), settings.schedule, WEIGHT_DECAY)
 
     def step(index: int) -> Tensor:

@@ -15,6 +15,7 @@ from common.dml import backbones
 from common.dml.settings import Settings as Backbone
 from common.frozen.models import RESNET_18, weights_of
 from common.harness import Cell, Options
+from common.nearest_mean import WAYS
 from common.transfer import features
 from common.transfer.cases import CASES, OUR_ENCODER, SETS, Case
 from common.transfer.methods import METHODS
@@ -23,7 +24,6 @@ _SMOKE_MODEL, _SMOKE_SIZE = "test_resnet", 32
 _PER_CLASS = {"smoke": 8, "cpu": 100, "paper": 600}  # at the cpu scale, of a user's images only
 _STEPS = {"smoke": 2, "cpu": 400, "paper": 4000}
 _TASKS = {"smoke": 20, "cpu": 2000, "paper": 10_000}
-_WAYS = 5
 _FEWEST_CLASSES, _FEWEST_ROWS = 2, 20  # in each half
 
 
@@ -96,7 +96,7 @@ def _own_cell(options: Options) -> Cell:
                 f"classes are fitted on and half are scored, and each half needs {_FEWEST_ROWS} images and "
                 f"{_FEWEST_CLASSES} classes of two or more. Add images or classes."
             )
-    if (ways := int((inputs.labels[~inputs.in_first_half].bincount() > 1).sum())) < _WAYS and options.rank == 0:
+    if (ways := int((inputs.labels[~inputs.in_first_half].bincount() > 1).sum())) < WAYS and options.rank == 0:
         print(f"Only {ways} classes are scored, so the 1-shot tasks are {ways}-way.", flush=True)
     if options.weights is not None:
         weights = backbones.weights_in(options.weights, Backbone(backbone=model, embedding=0, size=(side, side)))
