@@ -58,6 +58,11 @@ def test_real_sets_are_told_apart(real_data, name, load):
     assert are_strokes(images) == (name in ("MNIST", "USPS", "PACS sketches"))
 
 
+@pytest.mark.parametrize(("draw", "expected"), [(lines, True), (solid, False)])
+def test_large_images_are_judged_as_small_ones(draw, expected):
+    assert are_strokes(drawn(draw).repeat_interleave(16, 2).repeat_interleave(16, 3)) == expected
+
+
 def test_grey_photographs_are_no_strokes(real_data):
     assert not are_strokes(data.load("cifar10", real_data, channels=1)["test"].images[:256] / 255)
 
@@ -91,3 +96,16 @@ def test_it_takes_grey_rgb_bytes_and_other_sizes(channels):
     assert (enlarged * features).sum(1).min() > 0.99
     with pytest.raises(ValueError, match=r"image\[None\]"):
         encoder(grey[0])
+    with pytest.raises(ValueError, match="proportions"):
+        encoder(grey[..., :20])
+
+
+def test_a_preset_that_is_passed_chooses_the_features():
+    assert train_encoder(drawn(lines), steps=0, augment=Augmentation.for_photos(), device="cpu").all_blocks
+    assert not train_encoder(drawn(solid), steps=0, augment=Augmentation.for_strokes(), device="cpu").all_blocks
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_it_can_be_traced():
+    encoder = train_encoder(drawn(solid), steps=0, device="cpu")
+    torch.testing.assert_close(torch.jit.trace(encoder, drawn(solid)[:2])(drawn(lines)), encoder(drawn(lines)))

@@ -93,6 +93,12 @@ def test_a_folders_label_goes_to_its_images(folder):
     assert [label for _, label in ImageFiles([folder / "cat 2", folder / "cat"], labels=[7, 3])] == [3, 3, 7]
 
 
+def test_a_labelled_folder_needs_images(folder):
+    (folder / "dog").mkdir()
+    with pytest.raises(ValueError, match="dog has a label, but no images"):
+        ImageFiles([folder / "cat", folder / "dog"], labels=[0, 1])
+
+
 def test_a_raw_listing_gives_each_image_once(folder):
     (folder / "scan").write_bytes(flat(6))
     listing = sorted([*folder.iterdir(), *(folder / "cat").rglob("*")])
@@ -181,6 +187,7 @@ def test_a_corrupt_file_is_named(folder, content):
         (".", {"size": (3, 8, 8)}, "size"),
         (".", {"channels": 4}, "channels"),
         (".", {"labels": range(6)}, "6 labels for 1 paths"),
+        (["2.PNG"], {"labels": ["cat"]}, "labels must be integers.*'cat'"),
         ({"2.PNG", "10.png"}, {"labels": [0, 1]}, "same order"),
         (["2.PNG"], {"labels": {"2.PNG": 0}}, "same order"),
     ],

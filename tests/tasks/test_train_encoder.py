@@ -15,7 +15,8 @@ import encoder_runs
 from encoder_runs import IMAGES, QUICK, interrupt, network, regularized_run
 from full_disk import room_for
 from support import assert_identical, assert_same_state, torchrun
-from uniform_prior import FeatureL2, ImageFiles, UniformityRegularizer, embed, train_encoder
+from uniform_prior import FeatureL2, ImageFiles, SampleQuantile, UniformityRegularizer, embed, train_encoder
+from uniform_prior.tasks.encoder import recipe
 from uniform_prior.tasks.encoder.learner import TEMPERATURE, contrastive_loss
 
 
@@ -79,10 +80,11 @@ def test_the_loss_falls_in_any_precision(dtype, autocast):
     assert loss() < before / 2
 
 
+@pytest.mark.filterwarnings("ignore:The encoder has collapsed")  # the means of noise are alike
 def test_maps_are_pooled_and_lazy_layers_are_built():
-    encoder = trained(nn.Sequential(nn.LazyConv2d(6, 3), nn.LazyBatchNorm2d()))
+    encoder = trained(nn.Sequential(nn.LazyConv2d(8, 3), nn.LazyBatchNorm2d()))
     assert encoder[1].num_batches_tracked == 3
-    assert_same_state(trained(nn.Sequential(nn.LazyConv2d(6, 3), nn.LazyBatchNorm2d())), encoder)
+    assert_same_state(trained(nn.Sequential(nn.LazyConv2d(8, 3), nn.LazyBatchNorm2d())), encoder)
 
 
 @pytest.mark.parametrize("on_a_layer", [False, True])
@@ -95,12 +97,15 @@ def test_a_regularizer_acts(on_a_layer):
     assert size(1000) < size(0) / 2
 
 
-def test_files_train_as_their_pixels_do_and_a_damaged_one_is_named_first(tmp_path):
+def test_files_train_as_their_pixels_do_and_a_damaged_one_is_named_first(tmp_path, monkeypatch):
     for index, image in enumerate((255 * IMAGES[:12, 0]).byte()):
         Image.fromarray(image.numpy()).save(tmp_path / f"{index:02}.png")
     files = ImageFiles(tmp_path, size=8)
-    for steps in (1, 2):  # too few to read every file, and enough
-        assert_same_state(trained(None, steps, files), trained(None, steps, (255 * IMAGES[:12]).byte()))
+    expected = trained(images=(255 * IMAGES[:12]).byte())
+    assert_same_state(trained(images=files), expected)
+    with monkeypatch.context() as patch:
+        patch.setattr(recipe, "_MOST_BYTES_HELD", 0)  # as for a set that is too large to hold
+        assert_same_state(trained(images=files), expected)
     (tmp_path / "05.png").write_bytes(b"cut")
     with pytest.raises(ValueError, match=r"05\.png"):
         trained(images=files, checkpoint=tmp_path / "run.pt")
@@ -128,16 +133,19 @@ def test_a_finished_checkpoint_gives_the_encoder_without_training(tmp_path):
         ({"steps": 4}, "steps was 3 and is 4"),
         ({"seed": 1}, "seed was 0 and is 1"),
         ({"images": IMAGES[:30]}, "images was 40 and is 30"),
-        ({"images": 1 - IMAGES}, "mean pixel"),
-        ({"encoder": nn.Conv2d(1, 4, 3)}, "another encoder"),
+        ({"images": IMAGES.index_fill(0, torch.tensor(7), 0.5)}, "checksum of their pixels"),
+        ({"encoder": nn.Sequential(*network()[:2], nn.Tanh(), *network()[3:])}, "encoder's layers"),
+        ({"regularizer": UniformityRegularizer(divergence=SampleQuantile())}, "FeatureL2.* and is .*SampleQuantile"),
+        ({"encoder": nn.Conv2d(1, 8, 3)}, "encoder's layers"),
     ],
 )
 def test_another_runs_checkpoint_is_refused_and_kept(tmp_path, change, message):
     path = tmp_path / "run.pt"
-    trained(network(), checkpoint=path)
+    run = {"encoder": network(), "checkpoint": path, "regularizer": UniformityRegularizer(divergence=FeatureL2())}
+    trained(**run)
     saved = path.read_bytes()
     with pytest.raises(ValueError, match=message):
-        trained(**{"encoder": network(), "checkpoint": path} | change)
+        trained(**run | change)
     assert path.read_bytes() == saved
 
 
@@ -181,17 +189,30 @@ class Narrowed(nn.Sequential):
 
 @pytest.mark.parametrize(
     ("keep", "symptom"),
-    [(lambda rows: 0 * rows, "the same"), (lambda rows: rows + 1e4, "the same"), (lambda rows: rows[:, [0, 0]], "")],
+    [(lambda rows: 0 * rows, "the same"), (lambda rows: rows + 1e4, "the same"), (lambda rows: rows[:, [0] * 8], "")],
 )
 def test_a_collapse_gives_a_warning(keep, symptom):
-    with pytest.warns(UserWarning, match=f"collapsed.*{symptom}"):
+    with pytest.warns(UserWarning, match=f"collapsed.*{symptom}") as caught:
         trained(Narrowed(keep))
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.filterwarnings("error")
 def test_sound_runs_give_none():
     assert trained()(IMAGES).isfinite().all()
     assert trained(network())(IMAGES).isfinite().all()
+
+
+def test_a_classifiers_head_gives_a_warning():
+    with pytest.warns(UserWarning, match="only 5 numbers.*remove its head"):
+        trained(nn.Sequential(network(), nn.Linear(8, 5)))
+
+
+def test_a_frozen_backbone_keeps_its_running_statistics_and_its_mode():
+    backbone = network().requires_grad_(False)
+    trained(nn.Sequential(backbone, nn.Linear(8, 8)))
+    assert_same_state(backbone, network())
+    assert all(module.training for module in backbone.modules())
 
 
 def test_weights_that_diverge_are_put_back():
@@ -207,7 +228,7 @@ def test_weights_that_diverge_are_put_back():
     [
         ({"images": "photos/"}, r"ImageFiles\(folder\)"),
         ({"images": IMAGES[:5]}, "at least 10 different images"),
-        ({"images": torch.zeros(50, 1, 8, 8)}, "found 1 among 50"),
+        ({"images": torch.zeros(50, 1, 8, 8)}, "fewer among 50"),
         ({"images": IMAGES[:0]}, "no images"),
         ({"images": IMAGES[:, 0]}, "channel axis"),
         ({"images": torch.rand(20, 8, 8, 3)}, "permute"),

@@ -29,7 +29,7 @@ class ImageFiles(Dataset[Any]):
         size: The side in pixels, or (height, width).
         channels: 1 for grey or 3 for RGB. By default 1 if every file is stored as grey, and 3 otherwise. To match
             other files, pass their `channels`.
-        labels: One for each given path, in the given order. They are sorted with the files, and the items become
+        labels: An integer for each given path, in the given order. They are sorted with the files, and the items become
             `(image, label)` pairs. A folder's label goes to all its images.
 
     Attributes:
@@ -58,6 +58,8 @@ class ImageFiles(Dataset[Any]):
         entries = as_entries(folder_or_paths)
         given = None if labels is None else _one_for_each(labels, folder_or_paths, len(entries))
         self._files, positions = zip(*find_images(entries), strict=True)
+        if given is not None:
+            _require_images_for_each(entries, positions)
         self._labels = None if given is None else [given[position] for position in positions]
         if given is None and not isinstance(folder_or_paths, Set) and any(a > b for a, b in pairwise(positions)):
             warnings.warn(
@@ -107,4 +109,17 @@ def _one_for_each(labels: Any, paths: object, count: int) -> list[Any]:
             f"Got {len(listed):,} labels for {count:,} paths. Give one label a path. A folder counts as one path; "
             "ImageFiles(folder).paths lists its images."
         )
+    if others := [label for label in listed if not hasattr(label, "__index__")]:
+        raise TypeError(
+            f"labels must be integers, as NearestMean needs them, but one is {others[0]!r}. Keep a list of the names, "
+            "pass [names.index(name) for name in labels], and look up names[label] afterwards."
+        )
     return listed
+
+
+def _require_images_for_each(entries: list[Any], positions: Iterable[int]) -> None:
+    """A class whose folder is empty could never be predicted."""
+    used = set(positions)
+    for position, entry in enumerate(entries):
+        if position not in used and os.path.isdir(os.path.expanduser(entry)):
+            raise ValueError(f"The folder {entry} has a label, but no images of its own. Add some, or leave it out.")

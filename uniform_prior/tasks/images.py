@@ -78,6 +78,17 @@ class ImageSource:
             return 3 if any(is_pil_image(image) and stores_colour(image) for image in images) else 1
 
 
+def has_distinct(images: Tensor, count: int) -> bool:
+    """Whether at least `count` of the images differ from each other."""
+    distinct: list[Tensor] = []
+    for image in images:
+        if not any(torch.equal(image, other) for other in distinct):
+            distinct.append(image)
+        if len(distinct) == count:
+            return True
+    return False
+
+
 class _AllClasses:
     """The images of a torchmeta `ClassDataset`, class after class, with its class augmentations."""
 

@@ -21,7 +21,7 @@ def warn_of_collapse(features: Tensor) -> None:
     else:
         return
     warnings.warn(
-        f"The encoder has collapsed: {symptom}. Lower lr or the regularizer's weight, end the encoder without a ReLU "
-        "or softmax, and check with show_views that the views still resemble their images.",
+        f"The encoder has collapsed: {symptom}. Lower lr or the regularizer's weight, end the encoder without a ReLU, "
+        "softmax or classifier, and check with show_views that the views still resemble their images.",
         stacklevel=4,
     )

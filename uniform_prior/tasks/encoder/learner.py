@@ -58,14 +58,14 @@ class Learner:
         self._optimizer = torch.optim.Adam(self._trained, lr)
         self._lr, self._seed, self._steps_taken = lr, seed, 0
 
-    def run(self, checkpoint: Checkpoint | None, save_every: int, *, progress: bool) -> None:
-        """Takes the remaining steps. Weights that stop being finite are put back as they were at the start."""
+    def run(self, checkpoint: Checkpoint | None, save_every: int, *, title: str | None) -> None:
+        """Takes the remaining steps, showing progress under any `title`. Weights that diverge are put back."""
         with self._training():
             if checkpoint is not None:
                 self._resume(checkpoint)
             start = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._tensors().items()}
             steps = range(self._steps_taken, len(self._tasks))
-            for _ in with_progress(steps, "train_encoder", "step") if progress else steps:
+            for _ in with_progress(steps, title, "step") if title else steps:
                 self._step()
                 if self._steps_taken % save_every == 0 or self._steps_taken == steps.stop:
                     self._require_finite(start)
@@ -85,6 +85,9 @@ class Learner:
                 trained_in_float32(floats, self._optimizer),
                 without_float16_autocast(self._trained[0].device),
             ):
+                for part in self._network.modules():
+                    if {parameter.requires_grad for parameter in part.parameters()} == {False}:
+                        part.eval()  # or a frozen backbone's running statistics would move
                 copy_from_first_rank(tensors)
                 yield
                 copy_from_first_rank(list(self._network.buffers()))  # each rank has its own running statistics
@@ -123,9 +126,6 @@ class Learner:
         if (state := checkpoint.load()) is None:
             checkpoint.save(self._state())  # a path that cannot be written fails before any work
             return
-        shapes = {name: getattr(value, "shape", None) for name, value in state["encoder"].items()}
-        if any(shapes.get(name) != parameter.shape for name, parameter in self._network.named_parameters()):
-            raise ValueError(f"{checkpoint.path} holds another encoder. Pass one like it, or choose another path.")
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
         self._steps_taken = state["steps_taken"]

@@ -20,8 +20,8 @@ _LAST_WEIGHT = 0.25  # its maps meet no ReLU and little pooling, and would drown
 class ConvEncoder(nn.Module):
     """A Conv-4 from float images to features of unit length. `train_encoder` ends it with a fitted `Uniformizer`.
 
-    Images are resized to the size at which it works, and turned grey or RGB as it needs. Its state holds the
-    arguments too, so `ConvEncoder().load_state_dict(state)` restores any.
+    Images of the same proportions are resized to the size at which it works, and turned grey or RGB as it needs.
+    Its state holds the arguments too, so `ConvEncoder().load_state_dict(state)` restores any.
 
     Args:
         channels: Of the images.
@@ -77,11 +77,7 @@ class ConvEncoder(nn.Module):
         return self.blocks(self._prepared(images)).flatten(1)
 
     def _prepared(self, images: Tensor) -> Tensor:
-        if images.dim() != 4 or {images.shape[1], self.channels} not in ({self.channels}, {1, 3}):
-            raise ValueError(
-                f"This encoder takes (images, {self.channels}, height, width), but got {tuple(images.shape)}. "
-                "For one image, pass image[None]."
-            )
+        self._check(images)
         images = (images / 255 if images.dtype == torch.uint8 else images).to(self.pixel_mean.dtype)
         if images.shape[1] > self.channels:
             red, green, blue = images.split(1, 1)
@@ -91,6 +87,21 @@ class ConvEncoder(nn.Module):
         images = ((images - self.pixel_mean) / self.pixel_std).expand(-1, self.channels, -1, -1)
         # Channels last is faster. `contiguous` would leave a single channel as it is.
         return images.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
+
+    def _check(self, images: Tensor) -> None:
+        if torch.jit.is_tracing():  # its shapes are tensors
+            return
+        if images.dim() != 4 or {int(images.shape[1]), self.channels} not in ({self.channels}, {1, 3}):
+            raise ValueError(
+                f"This encoder takes (images, {self.channels}, height, width), but got {tuple(images.shape)}. "
+                "For one image, pass image[None]."
+            )
+        (height, width), scale = images.shape[2:], max(self.size) / max(images.shape[2:])
+        if abs(height * scale - self.size[0]) + abs(width * scale - self.size[1]) > 1 + 0.1 * min(self.size):
+            raise ValueError(
+                f"This encoder learned from images with the proportions of {self.size}, and would distort these of "
+                f"{(height, width)}. Read them as the training images were: ImageFiles(paths, size=images.size)."
+            )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (version := int(state_dict.get(f"{prefix}format_version", FORMAT_VERSION))) > FORMAT_VERSION:

@@ -1,6 +1,7 @@
 """`train_encoder`: the choices around the training loop."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -21,12 +22,13 @@ from uniform_prior.features.pooling import Pooling
 from uniform_prior.tasks.augmentation import Augment, Augmentation
 from uniform_prior.tasks.encoder.checkpoint import Checkpoint
 from uniform_prior.tasks.encoder.collapse import warn_of_collapse
+from uniform_prior.tasks.encoder.identity import describe_images, describe_method
 from uniform_prior.tasks.encoder.learner import Learner
 from uniform_prior.tasks.encoder.network import ConvEncoder
 from uniform_prior.tasks.encoder.ranks import best_device, join_ranks
 from uniform_prior.tasks.encoder.views import augment_for, sample_of
 from uniform_prior.tasks.image_files import ImageFiles
-from uniform_prior.tasks.images import ImageSource
+from uniform_prior.tasks.images import ImageSource, has_distinct
 from uniform_prior.tasks.line_art import are_strokes
 from uniform_prior.tasks.precision import wide_default_dtype
 from uniform_prior.tasks.randomness import generator_from
@@ -36,6 +38,7 @@ from uniform_prior.transfer.uniformizer import MIN_ROWS, SAMPLE_SIZE, Uniformize
 
 _OUR_RATE, _RATE_FOR_OTHERS = 5e-3, 1e-3
 _MOST_BYTES_HELD = 2**29
+_FEWEST_FEATURES = 8
 
 
 def train_encoder(
@@ -87,26 +90,26 @@ def train_encoder(
         augment, ways = augment_for(sample, augment), min(batch_size, len(source))
         device = torch.device(device) if device is not None else _device_for(images, encoder)
         join_ranks(device)
-        encoder = _new_encoder(sample, seed) if encoder is None else encoder
+        encoder = _new_encoder(sample, augment, seed) if encoder is None else encoder
         network = without_wrappers(encoder).to(device)
         _try_out(network, sample[:2], seed)
+        if isinstance(images, ImageFiles) and len(images) * sample[0].nbytes <= _MOST_BYTES_HELD:
+            images = _decoded(source, sample[0], shown).to(device)
 
-        saved = None
-        rate = float(lr or (_OUR_RATE if isinstance(network, ConvEncoder) else _RATE_FOR_OTHERS))
+        rate, saved = float(lr or (_OUR_RATE if isinstance(network, ConvEncoder) else _RATE_FOR_OTHERS)), None
         if checkpoint is not None:
-            settings = {"steps": steps, "seed": seed, "batch_size": ways, "lr": rate}
-            saved = Checkpoint(
-                Path(checkpoint).expanduser(), settings | _described(source, sample, augment, regularizer)
-            )
-        if isinstance(images, ImageFiles) and len(images) <= min(steps * ways, _MOST_BYTES_HELD // sample[0].nbytes):
-            images = _decoded(source, shown).to(device)
+            settings: dict[str, Any] = {"steps": steps, "seed": seed, "batch_size": ways, "lr": rate}
+            settings |= {"the number of ranks": world_size(), "the number of images": len(source)}
+            settings |= describe_images(images, sample) | describe_method(network, augment, regularizer)
+            saved = Checkpoint(Path(checkpoint).expanduser(), settings)
         if steps:
             strategy = AugmentedViews(augment=augment)
             tasks = DivergentTaskSampler(
                 images, None, ways=ways, test_shots=1, num_tasks=steps, strategy=strategy, seed=seed
             )
+            title = f"train_encoder, views for {kind}" if (kind := _preset_name(augment)) else "train_encoder"
             learner = Learner(network, _features_for_the_loss(network), tasks, rate, regularizer, seed)
-            learner.run(saved, save_every, progress=shown)
+            learner.run(saved, save_every, title=title if shown else None)
         _finish(network, ImageSource(images), sample, ways)
     return encoder
 
@@ -134,11 +137,16 @@ def _check_modules(encoder: object, regularizer: object) -> None:
 
 
 def _require_variety(sample: Tensor) -> None:
-    if (distinct := len(sample.flatten(1).unique(dim=0))) < MIN_ROWS:
+    if not has_distinct(sample, MIN_ROWS):
         raise ValueError(
-            f"train_encoder needs at least {MIN_ROWS} different images, and hundreds to learn much, but found "
-            f"{distinct} among {len(sample)}. Add images, or check their transform."
+            f"train_encoder needs at least {MIN_ROWS} different images, and hundreds to learn much, but found fewer "
+            f"among {len(sample)}. Add images, or check their transform."
         )
+
+
+def _preset_name(augment: Augment) -> str | None:
+    presets = {"strokes": Augmentation.for_strokes(), "photos": Augmentation.for_photos()}
+    return next((name for name, preset in presets.items() if preset == augment), None)
 
 
 def _device_for(images: object, encoder: nn.Module | None) -> torch.device:
@@ -147,20 +155,20 @@ def _device_for(images: object, encoder: nn.Module | None) -> torch.device:
     return images.device if isinstance(images, Tensor) and images.device.type != "cpu" else best_device()
 
 
-def _new_encoder(sample: Tensor, seed: int) -> ConvEncoder:
+def _new_encoder(sample: Tensor, augment: Augment, seed: int) -> ConvEncoder:
     channels, height, width = sample.shape[1:]
+    strokes = kind == "strokes" if (kind := _preset_name(augment)) else are_strokes(sample)
     with seeded_globals(derive_seed(seed, "weights")), torch.device("cpu"):
-        encoder = ConvEncoder(channels=channels, size=(height, width), all_blocks=not are_strokes(sample))
+        encoder = ConvEncoder(channels=channels, size=(height, width), all_blocks=not strokes)
     encoder.pixel_std, encoder.pixel_mean = torch.std_mean(sample)
     return encoder.eval()
 
 
-@torch.no_grad()
 def _try_out(network: nn.Module, images: Tensor, seed: int) -> None:
     """It also builds lazy layers."""
     try:
-        with in_mode(network, training=False), seeded_globals(derive_seed(seed, "lazy weights")):
-            _features(network, images)
+        with torch.no_grad(), in_mode(network, training=False), seeded_globals(derive_seed(seed, "lazy weights")):
+            width = _features(network, images).shape[1]
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, AssertionError, TypeError, ValueError) as error:
@@ -168,18 +176,12 @@ def _try_out(network: nn.Module, images: Tensor, seed: int) -> None:
             f"The encoder must turn images of shape {tuple(images.shape[1:])} into one tensor of features. Match them "
             f"to it, as with ImageFiles(folder, size=..., channels=...), or wrap it. It failed with: {error}"
         ) from error
-
-
-def _described(source: ImageSource, sample: Tensor, augment: Augment, regularizer: nn.Module | None) -> dict[str, Any]:
-    """What else a checkpoint depends on. The mean is rounded, since sums differ between machines."""
-    return {
-        "the number of images": len(source),
-        "their shape": list(sample.shape[1:]),
-        "their mean pixel": float(f"{sample.double().mean():.5g}"),
-        "augment": repr(augment) if isinstance(augment, Augmentation) else "a function",
-        "the regularizer's weight": getattr(regularizer, "weight", None),
-        "the number of ranks": world_size(),
-    }
+    if width < _FEWEST_FEATURES:
+        warnings.warn(
+            f"The encoder gives only {width} numbers an image, which is too few to tell many images apart. If it is a "
+            "classifier, remove its head, as with num_classes=0 in timm.",
+            stacklevel=3,
+        )
 
 
 def _batches(source: ImageSource, positions: list[int], size: int) -> Iterator[Tensor]:
@@ -187,11 +189,13 @@ def _batches(source: ImageSource, positions: list[int], size: int) -> Iterator[T
     return (source.read(positions[start : start + size], generator) for start in range(0, len(positions), size))
 
 
-def _decoded(source: ImageSource, progress: bool) -> Tensor:
+def _decoded(source: ImageSource, like: Tensor, progress: bool) -> Tensor:
     """Each file is then decoded once, and a damaged one is named before any training."""
     positions, generator = range(len(source)), generator_from("decoded")
-    shown = with_progress(positions, "train_encoder, reading", "image") if progress else positions
-    return torch.cat([source.read([position], generator) for position in shown])
+    images = like.new_empty(len(source), *like.shape)
+    for position in with_progress(positions, "train_encoder, reading", "image") if progress else positions:
+        images[position] = source.read([position], generator)[0]
+    return images
 
 
 def _features_for_the_loss(network: nn.Module) -> Callable[[Tensor], Tensor]:
@@ -204,9 +208,8 @@ def _features(network: nn.Module, images: Tensor) -> Tensor:
     return pooling.finish(pooling.reduce(network(images.to(like.device, like.dtype))))
 
 
-@torch.no_grad()
 def _finish(network: nn.Module, source: ImageSource, sample: Tensor, batch_size: int) -> None:
-    with in_mode(network, training=False):
+    with torch.no_grad(), in_mode(network, training=False):
         if isinstance(network, ConvEncoder):
             network.uniformizer = Uniformizer()  # an earlier fit no longer holds
         warn_of_collapse(torch.cat([_features(network, batch) for batch in sample.split(batch_size)]))

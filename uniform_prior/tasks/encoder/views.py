@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +19,7 @@ from uniform_prior.tasks.randomness import generator_from
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_INSPECTED = 256
+_MOST_INSPECTED, _FEWEST_INSPECTED, _BYTES_INSPECTED = 256, 32, 2**26
 _COLUMNS, _VIEWS, _CELL, _GAP = 12, 5, 84, 4
 
 
@@ -27,7 +28,9 @@ def sample_of(source: ImageSource) -> Tensor:
     if not len(source):
         raise ValueError("The data set holds no images. Check what made it.")
     generator = generator_from("inspected")
-    sample = source.read(source.choose(min(_INSPECTED, len(source)), generator), generator)
+    fitting = _BYTES_INSPECTED // source.read([0], generator_from("first")).nbytes
+    count = min(len(source), _MOST_INSPECTED, max(fitting, _FEWEST_INSPECTED))
+    sample = source.read(source.choose(count, generator), generator)
     if sample.dim() != 4 or (sample.shape[3] in (1, 3, 4) and sample.shape[1] > 4):
         raise ValueError(
             f"Each image must be (channels, height, width), but these are {tuple(sample.shape[1:])}. "
@@ -60,7 +63,7 @@ def show_views(images: Any, *, augment: Augment | None = None) -> Image:
     cells = ((torch.cat(rows) - low) / (high - low)).clamp(0, 1)
     if cells.shape[1] != 3:
         cells = cells.mean(1, keepdim=True).expand(-1, 3, -1, -1)
-    shape = [max(1, round(side * _CELL / max(cells.shape[2:]))) for side in cells.shape[2:]]
+    shape = [max(1, round(side * _CELL / math.sqrt(cells[0, 0].numel()))) for side in cells.shape[2:]]
     cells = F.pad(F.interpolate(cells, shape, mode="nearest-exact"), [_GAP // 2] * 4, value=0.5)
     sheet = cells.unflatten(0, (len(rows), -1)).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
     pixels = bytes((255 * sheet).round().byte().flatten().tolist())

@@ -9,6 +9,7 @@ from torch import Tensor
 from uniform_prior._autocast import without_autocast
 from uniform_prior._checks import is_count, require
 from uniform_prior._global_random import seeded_globals
+from uniform_prior.tasks.images import has_distinct
 from uniform_prior.tasks.search.balance import most_confident
 from uniform_prior.tasks.search.head import require_finite
 from uniform_prior.tasks.search.inner_loop import search
@@ -80,7 +81,7 @@ class DivergentSearch(SearchSettings, Strategy):
         ]
 
     def _judge(self, request: Request, pool: Tensor, scores: Tensor, value: float, mutated: bool) -> Task | Rejection:
-        if not _has_distinct(pool, request.ways):
+        if not has_distinct(pool, request.ways):  # balancing would deal copies of one image into classes
             return _ALIKE
         if not mutated:
             return _UNCHANGED
@@ -97,14 +98,3 @@ class DivergentSearch(SearchSettings, Strategy):
             scores = scores.masked_fill(labels[:, None] != torch.arange(request.ways, device="cpu"), -torch.inf)
         rows, labels = most_confident(scores, request.per_class or len(pool))
         return Task(pool[rows], labels, value)
-
-
-def _has_distinct(images: Tensor, count: int) -> bool:
-    """Balancing would otherwise deal copies of one image into classes."""
-    distinct: list[Tensor] = []
-    for image in images:
-        if not any(torch.equal(image, other) for other in distinct):
-            distinct.append(image)
-        if len(distinct) == count:
-            return True
-    return False
