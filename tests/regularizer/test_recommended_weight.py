@@ -31,7 +31,16 @@ def test_the_default_stays_and_the_recommended_weight_may_be_set_later():
     assert_identical(reg(features), regularizer(divergence=SampleQuantile(), weight=1.0)(features))
 
 
-@pytest.mark.parametrize("divergence", [Drifting(), Adversarial(lr=1e-2), Quantile(decorrelation=0)])
+def test_the_authors_recipe_has_their_settings_and_their_weight():
+    assert Adversarial.for_metric_learning() == Adversarial(chunk=128, update_every=10, betas=(0.5, 0.999), lr=1e-5)
+    assert (
+        UniformityRegularizer(divergence=Adversarial.for_metric_learning(chunk=96), weight="recommended").weight == 0.2
+    )
+
+
+@pytest.mark.parametrize(
+    "divergence", [Drifting(), Adversarial(chunk=128), Adversarial(lr=1e-2), Quantile(decorrelation=0)]
+)
 def test_what_was_never_tuned_is_refused(divergence):
     with pytest.raises(ValueError, match=r"No weight has been tuned.*sweep.*recommended_weight"):
         UniformityRegularizer(divergence=divergence, weight="recommended")

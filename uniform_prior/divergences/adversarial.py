@@ -76,9 +76,25 @@ class Adversarial(Divergence):
         object.__setattr__(self, "hidden", tuple(self.hidden))
         object.__setattr__(self, "betas", tuple(self.betas))
 
+    @classmethod
+    def for_metric_learning(cls, *, chunk: int = 128) -> "Adversarial":
+        """The recipe in the authors' later code, for long runs on a pretrained network. Its weight is 0.2.
+
+        Args:
+            chunk: It must divide the width of the features.
+
+        Example:
+            >>> from uniform_prior import UniformityRegularizer
+            >>> UniformityRegularizer(divergence=Adversarial.for_metric_learning(), weight="recommended").weight
+            0.2
+        """
+        return cls(chunk=chunk, update_every=10, betas=(0.5, 0.999))
+
     @property
     def recommended_weight(self) -> float | None:  # type: ignore[override]
-        """Only the defaults and URM's settings have been tuned. A quicker discriminator pulls much harder."""
+        """We have tuned only the defaults and URM's settings. A quicker discriminator pulls much harder."""
+        if self.chunk and self == self.for_metric_learning(chunk=self.chunk):
+            return 0.2
         return {Adversarial(): 0.005, Adversarial(tanh=True, activation="leaky_relu", lr=1e-3): 0.001}.get(self)
 
     def initial_state(self, width: int, generator: torch.Generator) -> dict[str, Tensor]:
