@@ -8,32 +8,39 @@ import regularizers_tuning
 from common.harness import Benchmark, Cell, Options, Results, main
 from common.own_weight import add_weight_argument
 from common.suite import summary, tasks
+from common.suite.controls import CONTROLS
 from common.suite.methods import BASELINES, RECOMMENDED
 
 PUBLISHED = Path(__file__).parent / "results"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--held-out", action="store_true", help="run the two tasks that no tuning has seen")
+    parser.add_argument("--held-out", action="store_true", help="run the tasks that tuning does not see")
     add_weight_argument(parser, f"the tuned one; it applies to {RECOMMENDED}")
 
 
-def tuned_weights(options: Options) -> dict[str, float]:
-    """From the tuning in --out, or else the published one. A smoke run's tuning serves only smoke runs."""
+def tuning_of(options: Options) -> Results:
+    """That in --out, or else the published one. A smoke run's tuning serves only smoke runs."""
     for folder in (options.out, PUBLISHED):
         for tuning in Results.load_all(regularizers_tuning.BENCHMARK, folder):
-            serves = tuning.scale != "smoke" or options.scale == "smoke"
-            if serves and (chosen := summary.chosen_weights(tuning)):
-                return chosen
+            if (tuning.scale != "smoke" or options.scale == "smoke") and summary.chosen_weights(tuning):
+                return tuning
     raise ValueError(
         f"No method has been tuned on every task. Run regularizers_tuning.py --scale {options.scale} with this --out."
     )
 
 
 def cells(options: Options) -> Iterator[Cell]:
-    tested = (*BASELINES, RECOMMENDED)
-    weights = tuned_weights(options) | ({} if options.weight is None else {RECOMMENDED: options.weight})
-    variants = summary.variants((name, weight) for name, weight in weights.items() if name in tested)
+    tuning = tuning_of(options)
+    weights = summary.chosen_weights(tuning) | ({} if options.weight is None else {RECOMMENDED: options.weight})
+    tested = (*CONTROLS, *BASELINES, RECOMMENDED)
+    variants = summary.variants((name, weights[name]) for name in tested if name in weights)
+    control = summary.best_control(summary.gains(tuning))
+    if control in variants and RECOMMENDED in weights:
+        ours = summary.variant_name(RECOMMENDED, weights[RECOMMENDED])
+        variants[both := f"{ours} with {control}"] = variants[ours] | variants[str(control)]
+        for name in (str(control), both):
+            variants[f"{name}, then the Uniformizer"] = variants[name] | {"uniformize": True}
     return tasks.cells(options, variants, scored="test", held_out=options.held_out)
 
 

@@ -1,14 +1,13 @@
-"""Chooses each regularizer's one weight for `regularizers.py`: four weights each, scored on validation data alone."""
+"""Chooses one weight for each regularizer and control of `regularizers.py`: four each, on validation data alone."""
 
 from collections.abc import Iterator
 
 from common.harness import Benchmark, Cell, Options, main
 from common.suite import summary, tasks
-from common.suite.methods import METHODS
 
 
 def cells(options: Options) -> Iterator[Cell]:
-    variants = summary.variants((name, weight) for name, method in METHODS.items() for weight in method.weights)
+    variants = summary.variants((name, weight) for name, weights in summary.GRIDS.items() for weight in weights)
     return tasks.cells(options, variants, scored="validation")
 
 

@@ -7,18 +7,29 @@ import regularizers
 import regularizers_tuning
 import small_data
 from benchmark_runs import dry_run, smoke
+from common.frozen import models
+from common.frozen.sets import PACS_DOMAINS
 from common.harness import Results
 from common.harness.results import Row
-from common.suite import summary
+from common.suite import fine_tuning, summary, tasks
+from common.suite.controls import CONTROLS
 from common.suite.methods import CANDIDATES, METHODS, RECOMMENDED, ByGradientRatio, ScaleFree, Step
-from common.suite.tasks import TASKS
+from common.suite.tasks import TASKS, UNTRAINED
 
-TUNED = [name for name, task in TASKS.items() if not task.held_out]
+TUNED = [name for name, task in TASKS.items() if task.role == tasks.TUNED]
+BANKING = "Banking77, fine-tuned"
+
+
+def loss_curve(row):
+    return row.records[0]["stages"]["train"]["curves"]["loss"]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return small_data.write(tmp_path_factory.mktemp("data"))
+    root = small_data.write(tmp_path_factory.mktemp("data"))
+    for name in ("eurosat", *(f"pacs_{domain}" for domain in PACS_DOMAINS)):
+        small_data.write_tar(root / f"{name}.tar", small_data.class_files(list("abc"), 12, 32))
+    return root
 
 
 @pytest.mark.parametrize(("flags", "weight"), [((), 1.0), (("--weight", "0.3"), 0.3)])
@@ -34,13 +45,33 @@ def test_tuning_chooses_the_weight_that_is_tested_and_never_meets_a_held_out_tas
         (name, "validation") for name in TUNED
     }
     chosen = summary.variant_name("feature L2", summary.chosen_weights(tuning)["feature L2"])
-    for flags, tasks in [((), TUNED), (("--held-out",), TASKS.keys() - TUNED)]:
-        tested = smoke(regularizers.BENCHMARK, folder, tmp_path, *flags)
-        assert {(row.cell, row.variant) for row in tested.rows} == {(t, v) for t in tasks for v in ("none", chosen)}
-        losses = [row.records[0]["stages"]["train"]["curves"]["loss"] for row in tested.rows]
+    for flags, names in [((), TUNED), (("--held-out",), TASKS.keys() - TUNED - {BANKING})]:
+        rows = [row for row in smoke(regularizers.BENCHMARK, folder, tmp_path, *flags).rows if row.variant != UNTRAINED]
+        assert {(row.cell, row.variant) for row in rows} == {(t, v) for t in names for v in ("none", chosen)}
+        losses = [loss_curve(row) for row in rows]
         plain, regularized = losses[::2], losses[1::2]
         assert [curve[0] for curve in plain] == [curve[0] for curve in regularized]
         assert plain != regularized
+
+
+def test_each_control_changes_training_and_the_uniformizer_only_the_score(folder, tmp_path):
+    rows = smoke(regularizers.BENCHMARK, folder, tmp_path, "--only", "Omniglot, prototypical").rows
+    curves = {row.variant: str(loss_curve(row)) for row in rows}
+    controls = [name for name in curves if name.split(" at ")[0] in CONTROLS and "then" not in name]
+    assert len({curves[name] for name in ("none", *controls)}) == 1 + len(CONTROLS)
+    scores = {row.variant: row.values("score") for row in rows}
+    before, after = next((name.split(", then")[0], name) for name in curves if " with " in name and "then" in name)
+    assert curves[before] == curves[after]
+    assert scores[before] != scores[after]
+
+
+@pytest.mark.slow
+def test_the_cut_text_encoder_gives_the_whole_ones_features():
+    texts = ["Where is my card?", "Why was I charged a fee for this transfer?"]
+    cached = fine_tuning._lower_states(texts, torch.device("cpu"))
+    cut = fine_tuning._LastLayer(models.transformer(models.MINILM), cached["states"], cached["mask"]).eval()
+    whole = models.text_features(models.MINILM, texts, torch.device("cpu"))
+    torch.testing.assert_close(cut(torch.arange(2)), whole, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -104,8 +135,14 @@ def test_the_table_gives_the_mean_the_median_and_the_worst_task_over_shared_seed
     assert figures == ["ours", "+3.00 [-1.24, +7.24]", "+1.0", "-2.0", "+10.0", "+1.0", "-2.0"]
 
 
+def test_the_table_gives_the_lead_over_the_best_control():
+    scores = {"none": 10, "dropout at 0.1": 11, "dropout at 0.5": 13, "weight decay at 0.01": 12, "ours": 14}
+    (text,) = summary.tables(results_of({name: [[score]] for name, score in scores.items()}))
+    assert "Over dropout at 0.5" in text
+    assert [part.strip() for part in text.splitlines()[-1].split("|")[2:4]] == ["+4.00 (one seed)", "+1.000 (one seed)"]
+
+
 @pytest.mark.slow
 def test_every_method_takes_a_step_on_every_task(folder):
-    assert len(dry_run(regularizers_tuning.BENCHMARK, folder, scale="smoke").rows) == len(TUNED) * (
-        1 + 4 * len(METHODS)
-    )
+    rows = dry_run(regularizers_tuning.BENCHMARK, folder, scale="smoke").rows
+    assert len([row for row in rows if row.variant != UNTRAINED]) == len(TUNED) * (1 + 4 * len(summary.GRIDS))

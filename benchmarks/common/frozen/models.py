@@ -31,7 +31,7 @@ def weights_of(name: str) -> Weights:
 def image_features(name: str, weights: Weights, images: Tensor, size: tuple[int, int], device: torch.device) -> Tensor:
     """Of uint8 images, grey or in colour, resized to `size`. timm pools as the model was trained to."""
     if "/" in name:
-        model, statistics = _transformer(name), _IMAGENET
+        model, statistics = transformer(name), _IMAGENET
     else:
         model = build_backbone(Settings(backbone=name, embedding=0, size=size), weights)
         statistics = {key: model.pretrained_cfg[key] for key in _IMAGENET}
@@ -51,10 +51,10 @@ def text_features(name: str, texts: Sequence[str], device: torch.device) -> Tens
         tokenizer([prefix + texts[row] for row in rows], padding=True, truncation=True, return_tensors="pt")
         for rows in by_length.split(_BATCH)
     ]
-    return embed(_transformer(name).to(device), batches)[0][by_length.argsort()]
+    return embed(transformer(name).to(device), batches)[0][by_length.argsort()]
 
 
-def _transformer(name: str) -> nn.Module:
+def transformer(name: str) -> nn.Module:
     from transformers import AutoModel  # slow to import, and timm's models do not need it
 
     return AutoModel.from_pretrained(name, use_safetensors=True)

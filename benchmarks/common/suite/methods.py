@@ -113,6 +113,12 @@ CANDIDATES = {
     "quantile, U(0, 1)": Method(lambda _, seed: Term(_prior_term(seed, Quantile(), prior=Uniform(0.0, 1.0))), _LARGE),
     "quantile, projected": Method(lambda width, seed: Projected(_prior_term(seed, Quantile()), width), _LARGE),
     "sample quantile": Method(lambda _, seed: Term(_prior_term(seed, SampleQuantile())), _HEAVY),
+    "sample quantile, U(0, 1)": Method(
+        lambda _, seed: Term(_prior_term(seed, SampleQuantile(), prior=Uniform(0.0, 1.0))), _HEAVY
+    ),
+    "sample quantile, gradient ratio": Method(
+        lambda _, seed: ByGradientRatio(_prior_term(seed, SampleQuantile())), _LARGE
+    ),
 }
 METHODS = BASELINES | CANDIDATES
 RECOMMENDED = "sample quantile"  # the best candidate on validation data, and the only one that meets the test data

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from statistics import fmean
 
 import torch
@@ -16,7 +17,9 @@ from common.harness.randomness import seeded_torch
 from common.meta.episodes import Episodes, Shape
 from common.nearest_mean import nearest_mean_accuracy
 from common.networks import accuracy, as_input, conv_blocks, outputs_of
+from common.shift.domains import CORRUPTIONS
 from common.suite.settings import Settings
+from uniform_prior import Uniformizer
 from uniform_prior.tasks import Augmentation
 
 BATCH = 64
@@ -36,6 +39,17 @@ class Problem:
     loss: Callable[[Tensor, Tensor], Tensor]
     validation: Callable[[], float]
     test: Callable[[], float]
+
+
+def class_loss(run: Run[Settings]) -> Callable[[Tensor, Tensor], Tensor]:
+    return partial(cross_entropy, label_smoothing=run.settings.label_smoothing)
+
+
+def finished(features: Tensor, run: Run[Settings], training: Callable[[], tuple[Tensor, Tensor]]) -> Tensor:
+    """Features of new classes as they are scored. Any Uniformizer is fitted on the `training` features and labels."""
+    if not run.settings.uniformize or not features.isfinite().all():
+        return features
+    return Uniformizer().fit(*training())(features)
 
 
 def digits(run: Run[Settings]) -> Problem:
@@ -70,6 +84,18 @@ def distorted_cifar(run: Run[Settings]) -> Problem:
     )
 
 
+def degraded_eurosat(run: Run[Settings]) -> Problem:
+    """Two thirds of the images train. The rest are scored in grey, blurred and noisy."""
+    images = run.data[0]["all"]
+    shuffled, third = images.sample(len(images)), len(images) // 3
+    scored = shuffled.take(slice(third))
+    degraded = [replace(scored, images=change(scored.images)) for change in CORRUPTIONS.values()]
+    source = shuffled.take(slice(third, None))
+    return _shifted_domain(
+        run, *_small_network(3), source, OTHER_CAMERA, lambda: reduce(ImageSet.join, degraded), validation_images=200
+    )
+
+
 def _shifted_domain(
     run: Run[Settings],
     encoder: nn.Module,
@@ -78,8 +104,9 @@ def _shifted_domain(
     stand_in: Augmentation,
     target: Callable[[], ImageSet],
     *other_domains: ImageSet,
+    validation_images: int = VALIDATION_IMAGES,
 ) -> Problem:
-    held_out = min(VALIDATION_IMAGES, len(source) // 2)
+    held_out = min(validation_images, len(source) // 2)
     training, validation = source.take(slice(held_out, None)), source.take(slice(held_out))
     with seeded_torch(0):
         validation = replace(validation, images=stand_in(validation.images.float()).clamp(0, 255).to(torch.uint8))
@@ -89,7 +116,7 @@ def _shifted_domain(
         encoder=encoder,
         head=head,
         batch=_shuffled_batches(training, run),
-        loss=cross_entropy,
+        loss=class_loss(run),
         validation=lambda: fmean(accuracy(model, split) for split in (validation, *other_domains)),
         test=lambda: accuracy(model, target()),
     )
@@ -112,10 +139,11 @@ def few_shot(run: Run[Settings], *, episodic: bool, classes: int | None = None) 
 
     def prototypical_loss(features: Tensor, labels: Tensor) -> Tensor:
         gaps = features[shape.ways :, None] - features[: shape.ways]
-        return cross_entropy(-gaps.square().sum(2) / width**0.5, labels[shape.ways :])
+        return class_loss(run)(-gaps.square().sum(2) / width**0.5, labels[shape.ways :])
 
     def one_shot(split: str, tasks: int) -> float:
         features = outputs_of(encoder, sets[split].images)
+        features = finished(features, run, lambda: (outputs_of(encoder, training.images), training.labels))
         tasks = 5 if run.settings.smoke else tasks
         return nearest_mean_accuracy(features, sets[split].labels, shots=1, tasks=tasks, seed=run.seed)
 
@@ -123,7 +151,7 @@ def few_shot(run: Run[Settings], *, episodic: bool, classes: int | None = None) 
         encoder=encoder,
         head=nn.Identity() if episodic else nn.Linear(width, len(training.class_names)),
         batch=episode if episodic else _shuffled_batches(training, run),
-        loss=prototypical_loss if episodic else cross_entropy,
+        loss=prototypical_loss if episodic else class_loss(run),
         validation=lambda: one_shot("val", 600),
         test=lambda: one_shot("test", 2000),
     )

@@ -1,6 +1,5 @@
-"""The suite's metric learning: a residual layer and an embedding over a frozen backbone's pooled features."""
+"""The suite's metric learning: a residual layer and a linear one over a frozen backbone's pooled features."""
 
-import torch
 from torch import Tensor, nn
 
 from common.dml import scores
@@ -10,10 +9,9 @@ from common.dml.objectives import multi_similarity
 from common.dml.settings import Settings as Backbone
 from common.dml.training import training_classes
 from common.harness import Run
-from common.suite.problems import BATCH, Problem
+from common.suite.problems import BATCH, Problem, finished
 from common.suite.settings import Settings
-
-EMBEDDING = 128
+from uniform_prior import embed
 
 
 def backbone_name(smoke: bool) -> str:
@@ -39,19 +37,23 @@ def retrieval(run: Run[Settings]) -> Problem:
     frozen = {split: values.to(run.device) for split, values in run.cached("features", _frozen_features).items()}
     labels, classes = data["train"].labels, training_classes(len(data["train"].class_names))
     width = frozen["train"].shape[1]
-    encoder, head = Residual(width), nn.Linear(width, EMBEDDING)
-    objective, batches = multi_similarity(classes, EMBEDDING), ClassBatches(labels, classes, BATCH)
+    encoder, head = Residual(width), nn.Linear(width, width)
+    nn.init.eye_(head.weight)  # a narrower, random head loses more than so short a run wins back
+    nn.init.zeros_(head.bias)
+    objective, batches = multi_similarity(classes, width), ClassBatches(labels, classes, BATCH)
 
     def batch(step: int) -> tuple[Tensor, Tensor]:
         with draws_of(run.seed, step):
             rows = batches.draw()
         return frozen["train"][rows], labels[rows]
 
-    @torch.no_grad()
-    def recall(features: Tensor, labels: Tensor) -> float:
-        embeddings = head(encoder.eval()(features)).cpu()
-        encoder.train()
-        return scores.recall_at_1(embeddings, labels)
+    def embedded(features: Tensor) -> Tensor:
+        return embed(nn.Sequential(encoder, head), [features], progress=False)[0]
+
+    def recall(features: Tensor, truth: Tensor) -> float:
+        seen = labels < classes
+        embeddings = finished(embedded(features), run, lambda: (embedded(frozen["train"][seen]), labels[seen]))
+        return scores.recall_at_1(embeddings.cpu(), truth)
 
     return Problem(
         encoder=encoder,

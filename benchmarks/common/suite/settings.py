@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from common.harness.jobs import added_setting
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -12,3 +14,7 @@ class Settings:
     smoke: bool = False
     method: str = "none"
     weight: float = 0.0
+    label_smoothing: float = added_setting(0.0)
+    dropout: float = added_setting(0.0)  # between the features and the head
+    weight_decay: float = added_setting(0.0)
+    uniformize: bool = added_setting(False)
