@@ -90,18 +90,26 @@ def _provenance(results: Results) -> str:
     records = results.records
     seeds = sorted({len(row.records) for row in results.rows})
     minutes = sum(record["seconds"] for record in records) / 60
-    # Only some of a scale's cells may have run.
-    flags = f"--seeds {seeds[-1]} --only {shlex.join(dict.fromkeys(row.cell for row in results.rows))}"
-    commands = (f"`{record['command']} {flags}`" for record in records)
     return "\n".join(
         [
-            f"- Command: {_distinct(commands)}",
+            f"- Command: {_distinct(_commands(results))}",
             f"- Seeds: {seeds[0]}" + (f" to {seeds[-1]}" if len(seeds) > 1 else "") + " for each variant",
             f"- Hardware: {_distinct(as_text(record['hardware']['name']) for record in records)}",
             f"- Time: {minutes:,.0f} minutes of wall time, summed over {len(records)} runs that shared the machine",
             f"- Versions: {_distinct(f'{name} {v}' for record in records for name, v in record['versions'].items())}",
         ]
     )
+
+
+def _commands(results: Results) -> Iterator[str]:
+    """Only some of a scale's cells may have run, and each with flags and seeds of its own."""
+    cells: dict[str, list[str]] = {}
+    for cell in dict.fromkeys(record["cell"] for record in results.records):
+        records = [record for record in results.records if record["cell"] == cell]
+        seeds = 1 + max(record["seed"] for record in records)
+        for command in {record["command"] for record in records}:
+            cells.setdefault(f"{command} --seeds {seeds}", []).append(f"{cell}:")  # the colon ends a cell's name
+    return (f"`{command} --only {shlex.join(names)}`" for command, names in cells.items())
 
 
 def _distinct(texts: Iterable[str]) -> str:

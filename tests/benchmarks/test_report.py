@@ -36,7 +36,8 @@ def test_committed_results_hold_no_paths_and_come_from_the_current_revision():
 
 def test_a_section_names_its_method_and_gives_every_claim_a_verdict(published):
     page = report.page([BENCHMARK], published, published.parent / "docs")
-    assert "`python benchmarks/toy_benchmark.py --scale cpu --device cpu --steps 5 --seeds 3 --only slow fast`" in page
+    command = "python benchmarks/toy_benchmark.py --scale cpu --device cpu --steps 5 --seeds 3 --only slow: fast:"
+    assert f"`{command}`" in page
     assert "- Seeds: 3 for each variant" in page
     assert re.search(r"\| slow +\| a line", page)
     assert re.search(r"\| fast +\| decay against plain \| \+0.25 .* cpu +\| inconclusive", page)
