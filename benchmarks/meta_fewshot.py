@@ -30,20 +30,22 @@ RIVALS: dict[str, dict[str, Any]] = {
 CONTROL: dict[str, dict[str, Any]] = {"feature L2": {"penalty": "feature L2"}}
 ALL = PAIR | RIVALS | CONTROL
 
-CPU_CELLS: dict[tuple[str, str], tuple[dict[str, Any], dict[str, Any]]] = {
-    ("Omniglot", "prototypical"): (
-        ALL,
-        {"strided": True, "training_ways": 60, "tasks": 1, "queries": 1, "schedule": Schedule(steps=1500, lr=5e-3)},
-    ),
-    ("Omniglot", "MAML"): (
-        PAIR,
-        {"strided": True, "width": 32, "tasks": 8, "queries": 2, "schedule": Schedule(steps=1800, lr=1e-2)}
-        | {"validation_tasks": 60, "test_tasks": 1000},
-    ),
-    ("CIFAR-FS", "matching"): (
-        PAIR,
-        {"width": 32, "tasks": 4, "queries": 5, "schedule": Schedule(steps=3200, lr=3e-3)},
-    ),
+# At the cpu scale, these three train for longer than the rest.
+LONGER_CELLS: dict[tuple[str, int, str], dict[str, Any]] = {
+    ("Omniglot", 1, "prototypical"): {"strided": True, "training_ways": 60, "tasks": 1, "queries": 1}
+    | {"schedule": Schedule(steps=1500, lr=5e-3)},
+    ("Omniglot", 1, "MAML"): {"strided": True, "width": 32, "tasks": 8, "queries": 2}
+    | {"schedule": Schedule(steps=1800, lr=1e-2), "validation_tasks": 60, "test_tasks": 1000},
+    ("CIFAR-FS", 1, "matching"): {"width": 32, "tasks": 4, "queries": 5, "schedule": Schedule(steps=3200, lr=3e-3)},
+}
+# By learner and shots. A step has about a hundred images.
+SHORT: dict[tuple[str, int], dict[str, Any]] = {
+    ("MAML", 1): {"tasks": 4, "queries": 3},
+    ("MAML", 5): {"tasks": 2, "queries": 5},
+    ("matching", 1): {"tasks": 4, "queries": 4},
+    ("matching", 5): {"tasks": 2, "queries": 5},
+    ("prototypical", 1): {"tasks": 1, "training_ways": 20, "queries": 4},
+    ("prototypical", 5): {"tasks": 1, "training_ways": 10, "queries": 5},
 }
 
 # Accuracy: the paper gives Omniglot and Double MNIST as error rates. Cells missing from our copy of it are left out.
@@ -99,14 +101,25 @@ def departures(settings: Settings, shrunk: bool) -> str:
     return "; ".join(notes)
 
 
+def short(dataset: str, shots: int, learner: str) -> dict[str, Any]:
+    """The settings of a run of about half a minute."""
+    small: dict[str, Any] = {"strided": True, "width": 32, "side": min(DATASETS[dataset][1], 32)}
+    small |= SHORT[learner, shots] | {"numbers_a_class": 200}
+    if learner == "MAML":
+        return small | {"schedule": Schedule(steps=600, lr=1e-2), "validation_tasks": 30, "test_tasks": 500}
+    return small | {"schedule": Schedule(steps=1200, lr=5e-3), "validation_tasks": 300}
+
+
 def planned(scale: str) -> Iterator[tuple[tuple[str, int, str], dict[str, Any], dict[str, Any]]]:
     """Each cell's data set, shots and learner; its variants; and the settings that shrink it."""
     if scale == "paper":
         for key in PAPER_CELLS:
             yield key, PAIR | CONTROL if "MAML" in key else ALL, {}
     elif scale == "cpu":
-        for (dataset, learner), (variants, shrunk) in CPU_CELLS.items():
-            yield (dataset, 1, learner), variants, shrunk | {"rotated_splits": ("train",)}
+        for key in dict.fromkeys([*LONGER_CELLS, *PAPER_CELLS]):
+            rivals = {name: RIVALS[name] for name in RIVALS if name in FIGURES.get(key, {})}
+            variants = ALL if key == ("Omniglot", 1, "prototypical") else PAIR | rivals
+            yield key, variants, (LONGER_CELLS.get(key) or short(*key)) | {"rotated_splits": ("train",)}
     else:
         tiny: dict[str, Any] = {"width": 8, "side": 16, "tasks": 2, "queries": 3, "rotated_splits": ("train",)}
         tiny |= {"schedule": Schedule(steps=4, lr=1e-2), "validation_tasks": 2, "test_tasks": 10, "numbers_a_class": 20}

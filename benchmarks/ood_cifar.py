@@ -54,6 +54,8 @@ def cells(options: Options) -> Iterator[Cell]:
     cifar = data.load("cifar10", options.data)
     for architecture in TIMM_NAMES:
         settings = replace(SCALES[options.scale], architecture=architecture)
+        if options.scale == "cpu" and architecture != "ResNet-18":  # a bottleneck block gives four times its width
+            settings = replace(settings, width=settings.width // 2)
         departures = f"our recipe, as the paper gives none: {settings.steps:,} AdamW steps of {settings.batch} images"
         if settings.width != FULL_WIDTH:
             departures += f"; stages 1/{FULL_WIDTH // settings.width} as wide"

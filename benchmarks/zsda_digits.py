@@ -20,10 +20,11 @@ from torch.nn.functional import cross_entropy
 from common import data
 from common.digits import LENET, RESNET, SIDE, network
 from common.harness import Batches, Benchmark, Cell, Claim, Options, Run, main
+from common.harness.jobs import added_setting
 from common.networks import accuracy
 from common.optional_data import present
 from common.own_weight import with_weight_flag
-from uniform_prior import FeatureL2, UniformityRegularizer
+from uniform_prior import Adversarial, FeatureL2, UniformityRegularizer
 from uniform_prior.adapters.adda import Adda
 
 
@@ -45,11 +46,14 @@ class Settings:
     feature_l2: float = 0.0
     adda_steps: int = 0
     adda_lr: float = 2e-4
+    authors_recipe: bool = added_setting(False)
+    curve: bool = added_setting(False)  # of the accuracy on the target, on which nothing is chosen
 
 
 VARIANTS: dict[str, dict[str, Any]] = {"none": {}, "uniformity": {"uniformity": 0.1}, "feature L2": {"feature_l2": 0.1}}
 GAUSSIANS = {f"N(0, {variance:g})": {"uniformity": 0.1, "prior_variance": variance} for variance in (0.1, 1, 5, 10)}
 ADDA_VARIANTS = {name: VARIANTS[name] for name in ("none", "uniformity")}
+CHUNK = 125  # the authors' 128 does not divide LeNet's 500 features
 SUBSETS = {"MNIST": 2000, "USPS": 1800}  # ADDA's protocol between these two; from SVHN it takes whole sets
 PAIRS = [("MNIST", "USPS"), ("USPS", "MNIST"), ("SVHN", "MNIST")]
 
@@ -76,7 +80,7 @@ def cells(options: Options) -> Iterator[Cell]:
     for source, target in pairs:
         yield cell(LENET, source, target, lenet, VARIANTS)
     for source, target in pairs:
-        sweeps = source == "USPS" or (source == "MNIST" and options.scale == "paper")
+        sweeps = source == "USPS" or (source == "MNIST" and options.scale != "smoke")
         yield cell(RESNET, source, target, resnet, VARIANTS | GAUSSIANS if sweeps else VARIANTS)
     for source, target in pairs:
         yield cell("ADDA", source, target, replace(lenet, adda_steps=adda_steps), ADDA_VARIANTS)
@@ -114,7 +118,9 @@ def regularizer(model: nn.Sequential, run: Run[Settings]) -> UniformityRegulariz
         return None
     variance = run.settings.prior_variance
     prior = None if variance is None else Normal(0.0, math.sqrt(variance))
-    return UniformityRegularizer(model[0], weight=run.settings.uniformity, prior=prior, seed=run.seed)
+    divergence = Adversarial.for_metric_learning(chunk=CHUNK) if run.settings.authors_recipe else None
+    weight = run.settings.uniformity
+    return UniformityRegularizer(model[0], weight=weight, prior=prior, divergence=divergence, seed=run.seed)
 
 
 def train_on_source(run: Run[Settings]) -> dict[str, Any]:
@@ -132,7 +138,11 @@ def train_on_source(run: Run[Settings]) -> dict[str, Any]:
         optimizer.step()
         return loss
 
-    run.fit(step, steps=settings.steps, state={"model": model, "optimizer": optimizer, "reg": reg}, stage="source")
+    def on_target() -> dict[str, float]:
+        return {"test": accuracy(model, subset(run.data[1]["test"], settings.test_images, seed=0))}
+
+    state = {"model": model, "optimizer": optimizer, "reg": reg}
+    run.fit(step, steps=settings.steps, state=state, stage="source", monitor=on_target if settings.curve else None)
     return {"model": model.state_dict(), "reg": None if reg is None else reg.state_dict()}
 
 
@@ -157,7 +167,7 @@ def adapt(model: nn.Sequential, reg_state: Any, run: Run[Settings]) -> None:
 
 def run(run: Run[Settings]) -> dict[str, float]:
     settings = run.settings
-    if settings.backbone == LENET:  # ADDA starts from the very network that is scored without it
+    if settings.backbone == LENET and not settings.curve:  # ADDA starts from the very network that is scored without it
         key = asdict(replace(settings, adda_steps=0)) | {"seed": run.seed}
         trained = run.cached(key, train_on_source, data=run.data[:1])
     else:

@@ -162,7 +162,7 @@ def test_the_umap_figure(cub):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("script", [dml_cub, dml_cars])
-@pytest.mark.parametrize(("scale", "rows"), [("cpu", 20), ("paper", 28)])
+@pytest.mark.parametrize(("scale", "rows"), [("cpu", 24), ("paper", 28)])
 def test_every_configuration_takes_a_step(script, scale, rows, tmp_path):
     # Four classes a half keep the batches, which hold each class once, small enough for a CPU.
     for stem, half in (("cub200_2010", 100), ("cars196", 98)):

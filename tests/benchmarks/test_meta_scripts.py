@@ -83,7 +83,7 @@ def test_a_mistyped_domain_gets_the_known_names(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("scale", "cells"), [("cpu", 3), ("paper", 24)])
+@pytest.mark.parametrize(("scale", "cells"), [("cpu", 24), ("paper", 24)])
 def test_every_fewshot_configuration_takes_a_step(folder, scale, cells):
     assert len({row.cell for row in dry_run(meta_fewshot.BENCHMARK, folder, scale=scale).rows}) == cells
 

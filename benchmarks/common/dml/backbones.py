@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,6 @@ from torch import nn
 from common.data.download import is_offline
 from common.dml.settings import Settings
 from common.harness.randomness import seeded_torch
-
-_EARLY_STAGES = ("conv1", "bn1", "act1", "maxpool", "layer1", "layer2", "layer3")
 
 
 @dataclass(frozen=True)
@@ -71,19 +70,23 @@ def build_backbone(settings: Settings, weights: Weights) -> Any:
     return model.eval()  # for good: the protocol freezes batch-norm statistics
 
 
-def has_resnet_stages(backbone: str) -> bool:
+def has_known_stages(backbone: str) -> bool:
     _configuration(backbone)
     with torch.device("meta"):
-        return isinstance(timm.create_model(backbone), timm.models.ResNet)
+        return isinstance(timm.create_model(backbone), timm.models.ResNet | timm.models.InceptionV3)
 
 
-def cut_off_early_stages(resnet: Any) -> nn.Module:
-    """Return all before the last residual block, and leave `resnet` to continue from there."""
-    early = nn.Sequential(*(resnet.get_submodule(name) for name in _EARLY_STAGES), *resnet.layer4[:-1])
-    resnet.layer4 = resnet.layer4[-1]
-    for name in _EARLY_STAGES:
-        setattr(resnet, name, nn.Identity())
-    return early
+def cut_off_early_stages(model: Any) -> nn.Module:
+    """Return all before the last block of a ResNet or an Inception-V3, and leave `model` to continue from there."""
+    last = "layer4" if isinstance(model, timm.models.ResNet) else "Mixed_7c"
+    early = dict(takewhile(lambda child: child[0] != last, model.named_children()))
+    for name in early:
+        setattr(model, name, nn.Identity())
+    stages = nn.Sequential(*early.values())
+    if last == "layer4":
+        stages.extend(model.layer4[:-1])
+        model.layer4 = model.layer4[-1]
+    return stages
 
 
 def _trunk(settings: Settings, weights: Weights) -> Any:

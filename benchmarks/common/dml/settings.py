@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from common.harness.jobs import added_setting
+
 BASELINE, REGULARIZED, CONTROL = "none", "uniformity", "feature L2"
 # The control tells an effect of the prior from a plain limit on the features' scale.
 VARIANTS: dict[str, dict[str, float]] = {BASELINE: {}, REGULARIZED: {"uniformity": 0.4}, CONTROL: {"feature_l2": 0.1}}
@@ -18,7 +20,7 @@ class Settings:
     stored_size: tuple[int, int] = (256, 256)  # what crops are cut from
     size: tuple[int, int] = (224, 224)
     smallest_crop: float = 0.08  # as a share of the image's area
-    cached_views: int = 0  # above 0, only a ResNet's last block trains, on this many fixed crops of each image
+    cached_views: int = 0  # above 0, only the last block trains, on this many fixed crops of each image
     batch: int = 112
     epochs: int = 150
     speedup: float = 1.0  # multiplies every learning rate but the discriminator's, to make up for fewer steps
@@ -28,6 +30,8 @@ class Settings:
     uniformity: float = 0.0
     discriminator_lr: float = 1e-5
     feature_l2: float = 0.0
+    authors_recipe: bool = added_setting(False)
+    curve: bool = added_setting(False)  # of Recall@1 on the test classes, on which nothing is chosen
 
 
 @dataclass(frozen=True, kw_only=True)

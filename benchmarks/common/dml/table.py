@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from common import data
 from common.dml import after_training, backbones, own_folder
@@ -17,9 +18,9 @@ from common.own_weight import with_weight_flag
 
 PAPER = Settings()
 SCHEDULED, INCEPTION = "multi-similarity, scheduled", "multi-similarity, Inception/512"
-LITERATURE = {
-    SCHEDULED: replace(PAPER, schedule="step"),
-    INCEPTION: replace(PAPER, schedule="step", backbone="inception_v3.tv_in1k", embedding=512),
+LITERATURE: dict[str, dict[str, Any]] = {
+    SCHEDULED: {"schedule": "step"},
+    INCEPTION: {"schedule": "step", "backbone": "inception_v3.tv_in1k", "embedding": 512},
 }
 # Each script adds what suits its images.
 CPU = Settings(
@@ -91,11 +92,11 @@ def _cells(data_set: str, scales: Mapping[str, Settings], options: Options) -> I
     base = replace(scales[options.scale], **chosen)
     if base.embedding < 2:
         raise ValueError(f"--embedding must be at least 2, not {base.embedding}.")
-    if base.cached_views and not backbones.has_resnet_stages(base.backbone):
+    if base.cached_views and not backbones.has_known_stages(base.backbone):
         base = replace(base, cached_views=0)
     table = {loss: replace(base, loss=loss) for loss in OBJECTIVES}
-    if options.scale == "paper" and not chosen and not options.weights:
-        table |= LITERATURE
+    if options.scale != "smoke" and not chosen and not options.weights and options.folder is None:
+        table |= {cell: replace(base, **changes) for cell, changes in LITERATURE.items()}
 
     own = options.folder is not None
     size = base.stored_size
@@ -112,7 +113,7 @@ def _cells(data_set: str, scales: Mapping[str, Settings], options: Options) -> I
             name=f"{prefix}{settings.loss}, {model}{schedule}",
             data=[images, weights_of(settings.backbone)],
             settings=settings,
-            variants=_variants(settings, options.scale),
+            variants=_variants(settings, cell, options.scale),
             stands_for=None if own else cell,
             departures=_departures(settings, cell),
         )
@@ -130,10 +131,10 @@ def _run(run: Run[Settings]) -> dict[str, float]:
     return after_training.score(run) if isinstance(run.settings, AfterTraining) else train_and_score(run)
 
 
-def _variants(settings: Settings, scale: str) -> dict[str, dict[str, float]]:
+def _variants(settings: Settings, cell: str, scale: str) -> dict[str, dict[str, float]]:
     if scale != "cpu":
         return VARIANTS
-    if settings.loss != "multi-similarity":
+    if cell != "multi-similarity":
         return {name: VARIANTS[name] for name in (BASELINE, REGULARIZED)}
     mean_rate = LEARNING_RATE * settings.speedup / 2
     return VARIANTS | {KEEPING_PACE: VARIANTS[REGULARIZED] | {"discriminator_lr": mean_rate}}

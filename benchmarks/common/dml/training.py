@@ -1,6 +1,7 @@
 """One run: train on four fifths of the training classes, validate on the rest, and score the test classes once."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from common.dml.objectives import OBJECTIVES
 from common.dml.settings import Settings
 from common.dml.small_maps import speed_up_small_maps
 from common.harness import Run
-from uniform_prior import Adversarial, FeatureL2, diagnose
+from uniform_prior import Adversarial, Divergence, FeatureL2, diagnose
 from uniform_prior.adapters.timm import attach
 
 LEARNING_RATE = 1e-5
@@ -27,9 +28,13 @@ def train_and_score(run: Run[Settings]) -> dict[str, float]:
     inputs = inputs_of(run, model)
     labels, test_labels = data["train"].labels, data["test"].labels
     classes = training_classes(len(data["train"].class_names))
-    train(run, model, inputs["train"], labels, classes)
-
     seen, unseen = chosen_rows(run, labels, labels < classes), chosen_rows(run, test_labels, test_labels >= 0)
+
+    def on_test_classes() -> dict[str, float]:
+        _, embeddings = features_and_embeddings(model, inputs["test"], unseen)
+        return {"test": scores.recall_at_1(embeddings, data["test"].labels[unseen])}
+
+    train(run, model, inputs["train"], labels, classes, on_test_classes if run.settings.curve else None)
     labels, test_labels = labels[seen], test_labels[unseen]
     features, embeddings = features_and_embeddings(model, inputs["train"], seen)
     test_features, test_embeddings = features_and_embeddings(model, inputs["test"], unseen)
@@ -48,12 +53,18 @@ def training_classes(classes: int) -> int:
     return classes - max(classes // 5, 2)
 
 
-def train(run: Run[Settings], model: Any, inputs: Inputs, labels: Tensor, classes: int) -> None:
+def train(
+    run: Run[Settings],
+    model: Any,
+    inputs: Inputs,
+    labels: Tensor,
+    classes: int,
+    monitor: Callable[[], dict[str, float]] | None = None,
+) -> None:
     settings = run.settings
     lr = LEARNING_RATE * settings.speedup
-    divergence = FeatureL2() if settings.feature_l2 else Adversarial(lr=settings.discriminator_lr)
     weight = settings.feature_l2 or settings.uniformity
-    reg = attach(model, weight=weight, divergence=divergence) if weight else None
+    reg = attach(model, weight=weight, divergence=_divergence(settings, model.num_features)) if weight else None
     # The objective stays on the CPU: its miners take hundreds of tiny steps, each of which would wait for a GPU.
     objective = OBJECTIVES[settings.loss](classes, settings.embedding)
     optimizers = {"optimizer": torch.optim.Adam(model.parameters(), lr, weight_decay=settings.weight_decay, fused=True)}
@@ -80,7 +91,21 @@ def train(run: Run[Settings], model: Any, inputs: Inputs, labels: Tensor, classe
 
     state = {"model": model, "objective": objective, "reg": reg, **optimizers}
     best = None if settings.schedule == "cosine" else model  # a cosine run is meant to be read at its end
-    run.fit(step, steps=steps, state=state, validate=validate, keep_best=best, evaluations=settings.evaluations)
+    run.fit(
+        step,
+        steps=steps,
+        state=state,
+        validate=validate,
+        keep_best=best,
+        monitor=monitor,
+        evaluations=settings.evaluations,
+    )
+
+
+def _divergence(settings: Settings, width: int) -> Divergence:
+    if settings.authors_recipe:
+        return Adversarial.for_metric_learning(chunk=min(width, 128))  # the smoke scale's network is narrower
+    return FeatureL2() if settings.feature_l2 else Adversarial(lr=settings.discriminator_lr)
 
 
 def rate_factor(schedule: str, progress: float) -> float:
@@ -113,7 +138,7 @@ def inputs_of(run: Run[Settings], model: Any) -> dict[str, Inputs]:
 
     key = [settings.backbone, settings.size, settings.smallest_crop, settings.cached_views]
     cached = run.cached(key, build)
-    if run.device.type == "cpu":
+    if run.device.type == "cpu" and hasattr(model, "layer4"):
         speed_up_small_maps(model.layer4, height=cached["test"].shape[-2])
     return {name: CachedViews(views, run.device) for name, views in cached.items()}
 

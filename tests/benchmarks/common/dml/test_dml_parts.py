@@ -91,16 +91,21 @@ def test_batches_hold_two_images_a_class_and_depend_on_seed_and_step_alone():
 
 
 @pytest.mark.parametrize("device", [CPU, pytest.param(torch.device("cuda"), marks=pytest.mark.cuda)])
-def test_cached_stages_give_the_whole_models_output(device):
-    settings = replace(SMOKE, backbone="resnet18")
-    model = build_backbone(settings, random_weights("resnet18")).to(device)
-    images, rows = torch.randint(256, (6, 3, 36, 36), dtype=torch.uint8), torch.tensor([4, 0, 2])
+@pytest.mark.parametrize(("name", "last", "side"), [("resnet18", "layer4", 32), ("inception_v3", "Mixed_7c", 76)])
+def test_cached_stages_give_the_whole_models_output(device, name, last, side):
+    settings = replace(SMOKE, backbone=name, size=(side, side))
+    model = build_backbone(settings, random_weights(name)).to(device)
+    with torch.no_grad():  # or an untrained Inception's features would overflow half precision
+        for _ in range(3):
+            model.train()(torch.randn(4, 3, side, side, device=device))
+    model.eval()
+    images, rows = torch.randint(256, (6, 3, side + 4, side + 4), dtype=torch.uint8), torch.tensor([4, 0, 2])
     crops = Crops(images, settings, model.pretrained_cfg, device)
     expected = model(crops.for_evaluation(rows))
     cached = CachedViews(frozen_views(cut_off_early_stages(model), crops, images=6, views=3), device)
     assert (model(cached.for_evaluation(rows)) - expected).norm() < 1e-2 * expected.norm()
     assert len(cached.for_training(torch.zeros(40, dtype=torch.long)).unique(dim=0)) == 3
-    assert {name.partition(".")[0] for name, _ in model.named_parameters()} == {"layer4", "fc"}
+    assert {name.partition(".")[0] for name, _ in model.named_parameters()} == {last, "fc"}
 
 
 def test_schedules():

@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# The most useful 45 minutes on one GPU: the CUDA tests, the timings, then digits and CIFAR-10 at the paper's scale.
+# Usage: benchmarks/on_gpu.sh [STAGE...]   The stages are tests, speed, digits and cifar, and all run by default.
+# A stage that runs out of time keeps its finished runs, and goes on when it is started again.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+python="${PYTHON:-python3}" out="${OUT:-runs}" workers="${WORKERS:-8}"
+paper=(--scale paper --device cuda --out "$out" --workers "$workers" --seeds 3)
+
+within() {
+  timeout "$1" "$python" "${@:2}"
+  local status=$?
+  [ "$status" = 124 ] && echo "Stopped after $1: $2 goes on when you run this again."
+  return "$status"
+}
+tests() { within 5m -m pytest -q -m cuda; }
+speed() { within 8m benchmarks/speed.py --device cuda --out "$out"; }
+digits() { within 16m benchmarks/zsda_digits.py "${paper[@]}" --only ": uniformity" ": feature L2"; }
+cifar() { within 16m benchmarks/ood_cifar.py "${paper[@]}" --only ResNet-18; }
+
+stages=("$@")
+[ $# = 0 ] && stages=(tests speed digits cifar)
+for stage in "${stages[@]}"; do
+  [[ "$stage" =~ ^(tests|speed|digits|cifar)$ ]] || { echo "$stage is no stage. Choose tests, speed, digits or cifar." >&2; exit 2; }
+done
+"$python" -c "import sys, torch; sys.exit(not torch.cuda.is_available())" ||
+  { echo "$python finds no GPU. Set PYTHON to one whose torch has CUDA, or use --scale cpu." >&2; exit 2; }
+
+failed=0
+for stage in "${stages[@]}"; do
+  "$stage" || failed=1
+done
+exit "$failed"
