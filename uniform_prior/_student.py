@@ -9,13 +9,17 @@ from uniform_prior._extras import import_extra
 
 
 def mean_interval(scores: Iterable[float], *, confidence: float = 0.95) -> tuple[float, float]:
-    """Student's interval for the mean of independent scores, such as one a seed.
+    """Returns a confidence interval (low, high) for the mean of independent scores, such as one a seed.
 
-    For a paired comparison, pass each seed's difference. Both ends are NaN if a score is not finite.
+    It is Student's t interval. For a paired comparison, pass each seed's difference. Both ends are NaN if a score is
+    not finite. Needs SciPy: `pip install 'uniform-prior[analysis]'`.
 
-    Example:
-        >>> [round(end, 2) for end in mean_interval([0.2, 0.3, 0.4])]
-        [0.05, 0.55]
+    Examples:
+        >>> from uniform_prior.evaluation import mean_interval
+        >>> baseline, ours = [70.1, 72.4, 69.0], [72.1, 75.4, 73.0]
+        >>> low, high = mean_interval([new - old for new, old in zip(ours, baseline)])
+        >>> print(f"The gain is between {low:.1f} and {high:.1f}")
+        The gain is between 0.5 and 5.5
     """
     require(is_number(confidence) and 0 < confidence < 1, "confidence", confidence, "between 0 and 1, such as 0.95")
     try:

@@ -1,8 +1,6 @@
 import copy
 import io
-import re
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -335,11 +333,3 @@ def test_a_step_that_cannot_train_says_why():
     outside = UniformityRegularizer(nn.Linear(4, 2), source="input")
     with pytest.raises(RuntimeError, match="no features from the encoder"):
         Adda(make_encoder(), regularizer=outside).step(*batches(1)[0])
-
-
-def test_the_documented_example_adapts_the_encoder():
-    page = (Path(__file__).parents[2] / "docs" / "hosts" / "adda.md").read_text(encoding="utf-8")
-    encoder, (sources, targets) = make_encoder(), zip(*batches(2), strict=True)
-    names = {"encoder": encoder, "source_loader": [(source, None) for source in sources], "target_loader": targets}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    assert not torch.equal(encoder[0].weight, names["adda"].source_encoder[0].weight)

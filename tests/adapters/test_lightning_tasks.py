@@ -30,8 +30,8 @@ class Learner(lightning.LightningModule):
 
 
 def fit(confusers, workers, checkpoint=None, **options):
-    manual = {"lightning": lightning}
-    exec(code_blocks(ROOT / "docs/hosts/lightning.md", "python")[-1].split("\ntrainer.fit")[0], manual)
+    manual = {}
+    exec(code_blocks(ROOT / "docs/hosts/lightning.md", "python")[-1], manual)
     model = Learner()
     tasks = DivergentTaskSampler(images(), model.net, ways=3, num_tasks=6, strategy=AugmentedViews(confusers=confusers))
     data = manual["Episodes"](tasks)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from full_disk import room_for
-from support import ROOT, code_blocks
+from support import ROOT, code_blocks, run_page
 from uniform_prior import compare
 from uniform_prior.comparison.runs import describe
 
@@ -258,9 +258,7 @@ def test_the_table_lines_up_whatever_the_names_and_the_scale():
 
 def test_the_manuals_program_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in code_blocks(ROOT / "docs/does-it-help.md", "python"):
-        exec(block, names)
+    names = run_page("docs/does-it-help.md")
     assert [difference.pairs for difference in names["result"].differences.values()] == [3, 3]
     assert all(difference.verdict != "no verdict" for difference in names["result"].differences.values())
     assert (tmp_path / "features.png").read_bytes().startswith(b"\x89PNG")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from support import ROOT, code_blocks
+from support import ROOT
 from task_support import assert_same, images, positions
 from uniform_prior.tasks import DivergentTaskSampler, RandomLabels, Umtra
 
@@ -112,10 +112,3 @@ def test_other_loaders_give_the_same_tasks(collate, options):
 def test_tasks_that_the_shape_cannot_hold_are_refused(collate, options, batch_size, remedy):
     with pytest.raises(ValueError, match=remedy):
         next(iter(DataLoader(sampler(**options), batch_size, collate_fn=collate)))
-
-
-def test_the_page_runs():
-    names = {}
-    for block in code_blocks(ROOT / "docs/hosts/episodic_loaders.md", "python"):
-        exec(block, names)
-    assert (names["support_images"].shape, names["data"].shape) == ((10, 1, 12, 12), (20, 1, 12, 12))

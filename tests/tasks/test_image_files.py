@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 from small_data import encoded, pictures, write_files
-from support import ROOT, code_blocks
+from support import run_page
 from task_support import assert_same
 from uniform_prior import ImageFiles, embed
 from uniform_prior.tasks import decoding, open_image
@@ -217,7 +217,5 @@ def test_loaders_pickles_and_embed_agree(tmp_path):
 
 def test_the_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in code_blocks(ROOT / "docs/image-files.md", "python"):
-        exec(block, names)
+    names = run_page("docs/image-files.md")
     assert {path.stem: label for path, label in names["predicted"].items()} == {"rose": 1, "sea": 0, "sky": 0}

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from support import ROOT, code_blocks
+from support import run_page
 from task_support import assert_same, classifier, encoder, images, positions, tensors
 from uniform_prior import UniformityRegularizer
 from uniform_prior.tasks import DivergentSearch, DivergentTaskSampler, FixedRandomLabels, RandomLabels, Umtra
@@ -262,9 +262,7 @@ def test_on_a_gpu(strategy, data_device):
 
 
 def test_the_manuals_examples_run():
-    names = {}
-    for block in code_blocks(ROOT / "docs/divergent-search.md", "python"):
-        exec(block, names)
+    names = run_page("docs/divergent-search.md")
     assert names["reptile"].state_dict()["steps"] == 4
     assert names["predictions"].shape == (10,)
 

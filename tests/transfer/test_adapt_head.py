@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from support import ROOT, assert_identical, code_blocks
+from support import assert_identical, run_page
 from uniform_prior import AdaptedHead, NearestMean, adapt_head
 
 WIDTH, CLASSES = 48, 8
@@ -297,9 +297,7 @@ def test_bad_input_gets_its_cause_and_a_remedy(case, change, message):
 def test_the_manuals_example_runs_and_gains(tmp_path, monkeypatch):
     pytest.importorskip("mlxtend")
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in code_blocks(ROOT / "docs/adapt-head.md", "python"):
-        exec(block, names)
+    names = run_page("docs/adapt-head.md")
     assert names["after"] > names["before"] + 0.03
 
 

@@ -18,10 +18,19 @@ _GOOGLE_DRIVE_USERS = ("utils", "cub", "doublemnist", "miniimagenet", "tieredima
 
 @functools.cache
 def load() -> ModuleType:
-    """Import the real torchmeta, mended for current torch, and return it.
+    """Imports torchmeta 1.8.0, patched so that it runs on current torch, and returns it.
 
-    Afterwards `import torchmeta` works here and in every process that this one starts through `multiprocessing`,
-    such as a loader's workers. Calling it again does nothing.
+    Call it before any import from torchmeta. Afterwards `import torchmeta` works here and in every process that this
+    one starts through `multiprocessing`, such as a loader's workers. No file is edited. Calling it again does nothing.
+
+    Examples:
+        >>> from uniform_prior.adapters.torchmeta import load
+        >>> torchmeta = load()
+        >>> from torchmeta.toy import Sinusoid
+        >>> tasks = torchmeta.transforms.ClassSplitter(Sinusoid(10, 100), num_train_per_class=5, num_test_per_class=5)
+        >>> inputs, targets = next(iter(torchmeta.utils.data.BatchMetaDataLoader(tasks, batch_size=4)))["train"]
+        >>> inputs.shape
+        torch.Size([4, 5, 1])
     """
     _require_installed()
     torchmeta = _import_without_removed_names()

@@ -14,7 +14,27 @@ _Module: Any = object  # stands for the host's class, which derive_module puts b
 
 
 class _HoldsUniformizer(_Module):
-    """Maps a `SentenceTransformer`'s embeddings by a fitted `Uniformizer`. Append it to the model."""
+    """A fitted `Uniformizer` as the last module of a `SentenceTransformer`.
+
+    Append it to the model. `encode` then returns the `Uniformizer`'s rows, and `save` keeps the module. From release 6
+    of sentence-transformers, loading such a model needs `trust_remote_code=True`.
+
+    Args:
+        uniformizer: Fitted on the model's whole embeddings, without `truncate_dim`.
+
+    Examples:
+        >>> from sentence_transformers import SentenceTransformer, models
+        >>> from tokenizers import Tokenizer
+        >>> from tokenizers.models import BPE
+        >>> from uniform_prior import Uniformizer
+        >>> from uniform_prior.adapters.sentence_transformers import UniformizerModule
+        >>> letters = Tokenizer(BPE({letter: i for i, letter in enumerate("acdgost")}, merges=[]))
+        >>> model = SentenceTransformer(modules=[models.StaticEmbedding(letters, embedding_dim=8)], device="cpu")
+        >>> texts = "cat cats dog dogs goat goats toad toads coat coast toast taco".split()
+        >>> uniform = Uniformizer(width=4).fit(model.encode(texts, convert_to_tensor=True))
+        >>> model.append(UniformizerModule(uniform)).encode(texts).shape
+        (12, 4)
+    """
 
     config_keys = ("width",)
 

@@ -26,21 +26,36 @@ _SOURCE, _TARGET = 0, 1
 
 
 class Adda:
-    """Adapts `encoder`, in place, until its outputs on target data pass for its former outputs on source data.
+    """Adapts a trained encoder to a new domain without labels, by Adversarial Discriminative Domain Adaptation.
 
-    A classifier that was trained on those former outputs then works on the target data. No label is needed.
+    It trains `encoder` in place, until a discriminator takes its outputs on target data for its former outputs on
+    source data. The aim is that a classifier trained on those former outputs then works on the target data too.
 
     Args:
         encoder: Trained on the source data, and already on its device. It stays in the mode that you set.
         regularizer: Added to the encoder's loss on the target data. It hooks a layer of `encoder`, or has no layer
             and then gets the encoder's output.
-        lr, betas: Of the two Adam optimizers, the encoder's and the domain discriminator's.
+        lr: The learning rate of the two Adam optimizers, the encoder's and the discriminator's.
         discriminator_lr: A rate for the discriminator alone, which leaves `lr` to the encoder.
+        betas: The betas of both optimizers.
         hidden: The widths of the discriminator's hidden layers.
         seed: Of the discriminator's initial weights. `None` takes `torch.initial_seed()`.
 
     Attributes:
         source_encoder: A frozen copy of `encoder` as it was, in eval mode.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior.adapters.adda import Adda
+        >>> encoder, source = torch.nn.Linear(8, 4), torch.randn(64, 8)
+        >>> target = source + 3  # a new domain
+        >>> adda = Adda(encoder, lr=0.005, hidden=(32,))
+        >>> for _ in range(100):
+        ...     stats = adda.step(source, target)
+        >>> goal = adda.source_encoder(source).mean(0)
+        >>> before, after = (torch.dist(net(target).mean(0), goal).item() for net in (adda.source_encoder, encoder))
+        >>> after < before / 2
+        True
     """
 
     def __init__(

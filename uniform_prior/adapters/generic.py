@@ -19,11 +19,25 @@ _SHAPE_QUERIES = ("size", "shape", "dim", "ndim", "numel", "dtype", "device")
 
 
 def attach(model: nn.Module, **options: Any) -> UniformityRegularizer:
-    """Return a regularizer on the input of the linear layer that produces `model`'s output.
+    """Returns a regularizer on the features that enter the final linear layer of any model.
 
     That layer is found by following the data through `forward`, so the order in which layers were defined does
     not matter. Where there is no such layer, or it cannot be told, the error lists the layers that would serve.
-    `options` are those of `UniformityRegularizer`, but for `source`.
+
+    Args:
+        model: A model whose output comes from a linear layer.
+        **options: Those of `UniformityRegularizer`, but for `layer` and `source`.
+
+    Examples:
+        >>> import torch
+        >>> from torch import nn
+        >>> from uniform_prior.adapters.generic import attach
+        >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 3))
+        >>> reg = attach(model, weight=0.1)
+        >>> logits = model(torch.randn(16, 8))
+        >>> reg().backward()  # in training, add it to the loss
+        >>> model[0].weight.grad is not None, model[2].weight.grad is None  # it reaches all but the final layer
+        (True, True)
     """
     refuse_placement(options)
     model = unwrap(model)

@@ -14,7 +14,32 @@ __all__ = ["UniformityMonitor"]  # noqa: F822  (built on first use, by __getattr
 
 
 class _Monitor:
-    """A callback that logs `stats()` of each regularizer in the module, as `<attribute name>/<statistic>`."""
+    """A Lightning callback that logs `stats()` of each regularizer in the module, as `<attribute name>/<statistic>`.
+
+    It only logs. Keep the regularizer as an attribute, which puts it in the checkpoint, and add it to the loss.
+
+    Examples:
+        >>> import lightning
+        >>> import torch
+        >>> from uniform_prior import UniformityRegularizer
+        >>> from uniform_prior.adapters.lightning import UniformityMonitor
+        >>> class Model(lightning.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.net = torch.nn.Linear(8, 4)
+        ...         self.reg = UniformityRegularizer(self.net)
+        ...     def training_step(self, batch):
+        ...         return self.net(batch).square().mean() + self.reg()
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=0.1)
+        >>> trainer = lightning.Trainer(
+        ...     callbacks=[UniformityMonitor()], max_epochs=1, log_every_n_steps=1, accelerator="cpu",
+        ...     enable_progress_bar=False, enable_model_summary=False,
+        ... )
+        >>> trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(32, 8), batch_size=16))
+        >>> "reg/discriminator_accuracy" in trainer.logged_metrics
+        True
+    """
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._names = [name for name, part in pl_module.named_modules() if isinstance(part, UniformityRegularizer)]

@@ -12,12 +12,26 @@ __all__ = ["RegularizedLoss"]
 
 
 class RegularizedLoss(nn.Module):
-    """`loss` plus `regularizer`, called just as `loss` is.
+    """A loss of pytorch-metric-learning plus the regularizer's term, called just as that loss is.
 
-    A regularizer with a layer acts on that layer's features, as in the paper; one without acts on the embeddings:
-    on both views, if the call has two.
     Make this the outermost wrapper, around `CrossBatchMemory` and `DistributedLossWrapper`: the latter multiplies
     all that it wraps by the number of ranks.
+
+    Args:
+        loss: The loss to wrap.
+        regularizer: One with a layer acts on that layer's features, as in the paper. One without acts on the
+            embeddings: on both views, if the call has two.
+
+    Examples:
+        >>> import torch
+        >>> from pytorch_metric_learning.losses import ContrastiveLoss
+        >>> from uniform_prior import FeatureL2, UniformityRegularizer
+        >>> from uniform_prior.adapters.metric_learning import RegularizedLoss
+        >>> plain = ContrastiveLoss()
+        >>> criterion = RegularizedLoss(plain, UniformityRegularizer(divergence=FeatureL2(), weight=0.1))
+        >>> embeddings, labels = torch.eye(4, requires_grad=True), torch.tensor([0, 0, 1, 1])
+        >>> round((criterion(embeddings, labels) - plain(embeddings, labels)).item(), 3)  # 0.1 * their mean square
+        0.025
     """
 
     regularizer: UniformityRegularizer

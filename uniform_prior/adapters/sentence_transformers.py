@@ -19,10 +19,29 @@ _EXTRA = "sentence-transformers"
 
 
 class RegularizedLoss(nn.Module):
-    """A loss of sentence-transformers plus the term, for a loop of your own. It is called just as `loss` is.
+    """A loss of sentence-transformers plus the regularizer's term, for a training loop of your own.
 
-    The term covers all columns of the batch as one, also under a cached loss. A regularizer without a layer acts on
-    the model's embeddings. Make this the outermost wrapper, around `MatryoshkaLoss` and its kin.
+    It is called just as `loss` is. The term covers all columns of the batch as one, also under a cached loss. Make this
+    the outermost wrapper, around `MatryoshkaLoss` and its kin.
+
+    Args:
+        model: The `SentenceTransformer`.
+        loss: The loss to wrap.
+        regularizer: One without a layer acts on the model's embeddings.
+
+    Examples:
+        >>> from sentence_transformers import SentenceTransformer, losses, models
+        >>> from tokenizers import Tokenizer
+        >>> from tokenizers.models import BPE
+        >>> from uniform_prior import UniformityRegularizer
+        >>> from uniform_prior.adapters.sentence_transformers import RegularizedLoss
+        >>> letters = Tokenizer(BPE({letter: i for i, letter in enumerate("acdgost")}, merges=[]))
+        >>> model = SentenceTransformer(modules=[models.StaticEmbedding(letters, embedding_dim=8)], device="cpu")
+        >>> plain = losses.MultipleNegativesRankingLoss(model)
+        >>> criterion = RegularizedLoss(model, plain, UniformityRegularizer())
+        >>> columns = [model.tokenize(["cat", "dog"]), model.tokenize(["cats", "dogs"])]
+        >>> criterion(columns, None).item() > plain(columns, None).item()
+        True
     """
 
     def __init__(self, model: nn.Module, loss: nn.Module, regularizer: UniformityRegularizer) -> None:
@@ -42,7 +61,31 @@ class RegularizedLoss(nn.Module):
 
 
 class _Regularized(KeepsRegularizer):
-    """`SentenceTransformerTrainer` that adds the term of `regularizer` to every loss, logs it and checkpoints it."""
+    """A `SentenceTransformerTrainer` that adds the regularizer's term to every loss, logs it and checkpoints its state.
+
+    Args:
+        *args: Those of `SentenceTransformerTrainer`.
+        regularizer: Hook it on the pooling, which is usually `model[1]`. One without a layer acts on the embeddings.
+        **kwargs: Those of `SentenceTransformerTrainer`.
+
+    Examples:
+        >>> from datasets import Dataset
+        >>> from sentence_transformers import SentenceTransformer, SentenceTransformerTrainingArguments, losses, models
+        >>> from tokenizers import Tokenizer
+        >>> from tokenizers.models import BPE
+        >>> from uniform_prior import UniformityRegularizer
+        >>> from uniform_prior.adapters.sentence_transformers import UniformityTrainer
+        >>> letters = Tokenizer(BPE({letter: i for i, letter in enumerate("acdgost")}, merges=[]))
+        >>> model = SentenceTransformer(modules=[models.StaticEmbedding(letters, embedding_dim=8)], device="cpu")
+        >>> pairs = Dataset.from_dict({"anchor": ["cat", "dog"], "positive": ["cats", "dogs"]})
+        >>> args = SentenceTransformerTrainingArguments("run", logging_steps=1, report_to="none", use_cpu=True)
+        >>> loss = losses.MultipleNegativesRankingLoss(model)
+        >>> trainer = UniformityTrainer(model, args, pairs, loss=loss, regularizer=UniformityRegularizer())
+        >>> result = trainer.train()  # doctest: +ELLIPSIS
+        {'loss': ...}
+        >>> trainer.state.log_history[0]["uniformity/loss"] > 0
+        True
+    """
 
     def __init__(self, *args: Any, regularizer: UniformityRegularizer, **kwargs: Any) -> None:
         _check_regularizer(regularizer)

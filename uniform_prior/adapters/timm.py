@@ -19,14 +19,27 @@ _STATE_KEY = "uniformity_regularizer"
 
 
 def attach(model: nn.Module, *, optimizer: Optimizer | None = None, **options: Any) -> UniformityRegularizer:
-    """Return a regularizer on what `model.forward_head(..., pre_logits=True)` gives.
+    """Returns a regularizer on the features that enter a timm model's classifier.
 
-    The features are taken as they enter the classifier, which gradient checkpointing never skips. So call this
-    after `reset_classifier`, which replaces that layer. A `features_only` model gives its last map instead.
-    `options` are those of `UniformityRegularizer`, but for `source`.
+    They are what `model.forward_head(..., pre_logits=True)` gives. They are taken as they enter the classifier, which
+    gradient checkpointing never skips. So call this after `reset_classifier`, which replaces that layer.
 
-    With `optimizer`, the regularizer's state is saved and loaded as part of that optimizer's. So timm's checkpoints
-    resume it, and still load into a plain model.
+    Args:
+        model: A timm model. A `features_only` model gives its last map instead.
+        optimizer: If given, the regularizer's state is saved and loaded as part of that optimizer's. So timm's
+            checkpoints resume it, and still load into a plain model.
+        **options: Those of `UniformityRegularizer`, but for `layer` and `source`.
+
+    Examples:
+        >>> import timm
+        >>> import torch
+        >>> from uniform_prior.adapters.timm import attach
+        >>> model = timm.create_model("resnet10t", num_classes=10)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> reg = attach(model, optimizer=optimizer)
+        >>> loss = torch.nn.functional.cross_entropy(model(torch.rand(4, 3, 32, 32)), torch.arange(4)) + reg()
+        >>> reg.stats()["loss"] > 0, "uniformity_regularizer" in optimizer.state_dict()
+        (True, True)
     """
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer or None, but is a {type(optimizer).__name__}.")

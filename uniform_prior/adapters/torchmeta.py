@@ -18,11 +18,24 @@ __all__ = ["adapt", "attach_maml", "attach_metric", "load"]
 
 
 def attach_metric(encoder: nn.Module, **options: Any) -> UniformityRegularizer:
-    """Return a regularizer on the metric space of a prototypical or matching network: what `encoder` returns.
+    """Returns a regularizer on the embeddings of a prototypical or matching network.
 
-    That may be `(images, width)` or `(tasks, images, width)`, or either with maps `(C, H, W)` in place of `width`,
-    which are flattened. Support and query passes both count. `options` are those of `UniformityRegularizer`, but for
-    `source`.
+    Support and query passes both count.
+
+    Args:
+        encoder: It returns `(images, width)` or `(tasks, images, width)`, or either with maps `(C, H, W)` in place of
+            `width`, which are flattened.
+        **options: Those of `UniformityRegularizer`, but for `layer` and `source`.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import FeatureL2
+        >>> from uniform_prior.adapters.torchmeta import attach_metric
+        >>> encoder = torch.nn.Linear(8, 16)
+        >>> reg = attach_metric(encoder, divergence=FeatureL2(), weight=1)
+        >>> support, queries = encoder(torch.randn(4, 5, 8)), encoder(torch.randn(4, 15, 8))  # 4 tasks
+        >>> torch.allclose(reg(), torch.cat([support, queries], dim=1).square().mean())
+        True
     """
     refuse_placement(options)
     options.setdefault("pool", _one_row_an_image)
@@ -30,11 +43,26 @@ def attach_metric(encoder: nn.Module, **options: Any) -> UniformityRegularizer:
 
 
 def attach_maml(model: nn.Module, **options: Any) -> UniformityRegularizer:
-    """Return a regularizer on MAML's penultimate layer: the flattened features that enter its last linear layer.
+    """Returns a regularizer on the flattened features that enter a MAML model's last linear layer.
 
-    If the classifier is not the last linear layer that `model` registers, pass the classifier itself. Run the inner
-    loop through `adapt`, or inside `regularizer.paused()`, so that only the adapted model's query passes count.
-    `options` are those of `UniformityRegularizer`, but for `source`.
+    Run the inner loop through `adapt`, or inside `regularizer.paused()`, so that only the adapted model's query passes
+    count.
+
+    Args:
+        model: The model. If its classifier is not the last linear layer that it registers, pass the classifier itself.
+        **options: Those of `UniformityRegularizer`, but for `layer` and `source`.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior.adapters.torchmeta import adapt, attach_maml, load
+        >>> meta = load().modules
+        >>> model = meta.MetaSequential(meta.MetaLinear(8, 16), torch.nn.ReLU(), meta.MetaLinear(16, 3))
+        >>> reg = attach_maml(model)
+        >>> support, queries, labels = torch.randn(3, 8), torch.randn(3, 8), torch.arange(3)
+        >>> params = adapt(model, support, labels, regularizer=reg)
+        >>> loss = torch.nn.functional.cross_entropy(model(queries, params=params), labels) + reg()
+        >>> reg.stats()["loss"] > 0
+        True
     """
     refuse_placement(options)
     options.setdefault("pool", _one_row_an_image)
@@ -58,10 +86,29 @@ def adapt(
     first_order: bool = False,
     criterion: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy,
 ) -> OrderedDict[str, Tensor]:
-    """MAML's inner loop on one support set, hidden from `regularizer`. Returns `params` for `model(x, params=...)`.
+    """Runs MAML's inner loop on one support set, and returns `params` for `model(x, params=params)`.
 
-    The outer loss and the regularizer's term both differentiate through these steps, to second order unless
-    `first_order` is set. Under `no_grad` it still adapts, and keeps no graph.
+    The outer loss and the regularizer's term both differentiate through these steps. Under `no_grad` it still adapts,
+    and keeps no graph.
+
+    Args:
+        model: A torchmeta `MetaModule`. Its own weights stay as they are.
+        inputs: The support set.
+        targets: Its labels.
+        regularizer: It is paused meanwhile, so that it does not see the support set. It may be None.
+        step_size: The inner learning rate, or a dict with one for each parameter's name.
+        steps: Gradient steps on the support set.
+        first_order: Whether to drop the second-order terms.
+        criterion: The inner loss.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior.adapters.torchmeta import adapt, load
+        >>> model = load().modules.MetaLinear(3, 3)
+        >>> support, labels = torch.eye(3), torch.tensor([2, 0, 1])
+        >>> params = adapt(model, support, labels, regularizer=None, steps=20)
+        >>> model(support, params=params).argmax(1)
+        tensor([2, 0, 1])
     """
     torchmeta = load()
     if not isinstance(model, torchmeta.modules.MetaModule):

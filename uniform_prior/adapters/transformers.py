@@ -15,11 +15,31 @@ __all__ = ["UniformityTrainer"]  # noqa: F822  (built on first use, by __getattr
 
 
 class _Regularized(KeepsRegularizer):
-    """`transformers.Trainer` with two more keyword arguments.
+    """A `transformers.Trainer` that adds the regularizer's term to the loss, logs it and checkpoints its state.
 
-    `regularizer` is hooked on a layer of the model. `mask_key` names the batch's padding mask for that layer;
-    under `None` batches are pooled whole. `"auto"` is `attention_mask`, where a batch has one. A packed batch gives
-    one row a text. To extend another trainer, derive from both: `class Mine(UniformityTrainer, Seq2SeqTrainer)`.
+    Padding does not count, and a packed batch gives one row a text. To extend another trainer, derive from both:
+    `class Mine(UniformityTrainer, Seq2SeqTrainer)`.
+
+    Args:
+        *args: Those of `Trainer`.
+        regularizer: It must be hooked on a layer of the model, such as `model.base_model`.
+        mask_key: The name of the batch's padding mask for that layer. `"auto"` is `attention_mask`, where a batch has
+            one. Under `None` batches are pooled whole.
+        **kwargs: Those of `Trainer`.
+
+    Examples:
+        >>> from transformers import BertConfig, BertForSequenceClassification, TrainingArguments
+        >>> from uniform_prior import UniformityRegularizer
+        >>> from uniform_prior.adapters.transformers import UniformityTrainer
+        >>> model = BertForSequenceClassification(BertConfig(vocab_size=16, hidden_size=12, num_hidden_layers=1))
+        >>> texts = [{"input_ids": [1, token, 2], "labels": token % 2} for token in range(3, 11)]
+        >>> args = TrainingArguments("run", max_steps=1, logging_steps=1, report_to="none", use_cpu=True)
+        >>> reg = UniformityRegularizer(model.base_model)
+        >>> trainer = UniformityTrainer(model, args, train_dataset=texts, regularizer=reg)
+        >>> result = trainer.train()  # doctest: +ELLIPSIS
+        {'loss': ...}
+        >>> trainer.state.log_history[0]["uniformity/loss"] > 0
+        True
     """
 
     def __init__(

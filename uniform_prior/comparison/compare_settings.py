@@ -38,6 +38,7 @@ def compare(
     """Trains every setting on the same seeds, and says which of them help against the first.
 
     If a run raises or is interrupted, the exception passes on with the finished runs as its `comparison` attribute.
+    Needs SciPy: `pip install 'uniform-prior[analysis]'`.
 
     Args:
         train: `train(setting, seed)` trains a fresh model and returns its score, or a dict of metrics. The global
@@ -49,6 +50,18 @@ def compare(
         confidence: The chance that all the intervals hold at once.
         results_file: Each finished run is added to this file, and the runs that it holds are not repeated.
         progress: Whether to write a line to stderr after each run.
+
+    Returns:
+        The comparison. Print it for a table, or read its `scores` and `differences`.
+
+    Examples:
+        >>> from uniform_prior import compare
+        >>> def train(weight, seed):  # yours trains a model, and returns its validation score
+        ...     return 70 + seed + weight * (18 + seed)
+        >>> result = compare(train, {"none": 0.0, "uniformity": 0.1}, seeds=5, progress=False)
+        >>> gain = result.differences["uniformity"]
+        >>> gain.verdict, [round(end, 1) for end in gain.interval]
+        ('helps', [1.8, 2.2])
     """
     _check_train(train)
     _check_settings(settings)

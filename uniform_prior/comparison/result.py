@@ -46,7 +46,7 @@ class Comparison:
     def against(self, name: str) -> "Comparison":
         """The same runs, with this setting as the baseline.
 
-        Example:
+        Examples:
             >>> from uniform_prior import compare
             >>> settings = {"none": 0, "L2": 1, "ours": 3}
             >>> result = compare(lambda gain, seed: gain + seed, settings, progress=False)

@@ -53,9 +53,10 @@ def sweep(
     results_file: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Sweep:
-    """Takes each method's setting with the best mean score, then compares those on seeds that the choice never saw.
+    """Tunes each method, such as a regularizer's weight, and then compares the methods at their best.
 
-    The arguments that are not listed here are those of `compare`.
+    It takes each method's setting with the best mean score, and compares those on seeds that the choice never saw. The
+    arguments that are not listed here are those of `compare`.
 
     Args:
         candidates: The settings to try, by method. The first method is the baseline, and may have just one.
@@ -64,8 +65,12 @@ def sweep(
         fresh_seeds: For the verdict: how many, counted from 1,000, or the seeds themselves.
         metric: The validation score. The result's `by` judges the same choice on another, such as a test score.
 
-    Example:
-        >>> def train(weight, seed):
+    Returns:
+        What `compare` returns, on the fresh seeds alone, with each method's best setting in `chosen`.
+
+    Examples:
+        >>> from uniform_prior import sweep
+        >>> def train(weight, seed):  # yours trains a model, and returns its validation score
         ...     return 70 + seed % 3 - (weight - 1) ** 2
         >>> result = sweep(train, {"none": [0], "uniformity": [0.1, 1, 10]}, progress=False)
         >>> result.chosen["uniformity"], result.differences["uniformity"].mean

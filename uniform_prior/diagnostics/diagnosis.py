@@ -105,10 +105,18 @@ def diagnose(
         pool: How to get (rows, width) from maps or tokens, as for the regularizer.
         baseline: The same inputs' features without the regularizer or before training, or their diagnosis.
 
-    Example:
-        >>> spread = torch.linspace(-1, 1, 4000).view(1000, 4)
-        >>> "moved away from the prior" in str(diagnose(3 * spread, baseline=spread))
-        True
+    Returns:
+        The diagnosis, with `distance_to_prior`, `effective_rank`, `spectral_decay`, `density` and `dead_units`. Its
+            `metrics()` gives them as a dict.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import diagnose
+        >>> features = 2 * torch.rand(1000, 8) - 1
+        >>> features[:, :2] = 0  # two of the eight units never fire
+        >>> diagnosis = diagnose(features)
+        >>> diagnosis.dead_units, round(diagnosis.effective_rank)
+        (0.25, 6)
     """
     prior = Uniform(-1.0, 1.0) if prior is None else prior
     check_prior(prior)

@@ -22,11 +22,22 @@ _COLOURS = 10  # in matplotlib's cycle
 
 
 def plot_diagnostics(features: Any) -> Figure:
-    """Draws one or several sets of features side by side. Call `savefig` on the result; pyplot is not involved.
+    """Draws the measures of `diagnose` for one or several sets of features, side by side.
+
+    It returns a matplotlib `Figure`. Call `savefig` on it; pyplot is not involved.
+    Needs matplotlib: `pip install 'uniform-prior[analysis]'`.
 
     Args:
         features: What `diagnose` returned, or a dict of such results by name. Features themselves may stand in
             their place, and are then diagnosed with the defaults.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import plot_diagnostics
+        >>> figure = plot_diagnostics({"plain": torch.randn(200, 8).relu(), "regularized": 2 * torch.rand(200, 8) - 1})
+        >>> figure.savefig("features.png")
+        >>> [axes.get_title() for axes in figure.axes[:3]]
+        ['Values against the prior', 'Directions in use', 'Units in use']
     """
     new_figure = import_extra("matplotlib.figure", extra="analysis").Figure
     named = features if isinstance(features, Mapping) else {"features": features}

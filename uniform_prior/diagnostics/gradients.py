@@ -13,7 +13,10 @@ from uniform_prior._torch_private import BatchNorm
 
 
 def gradient_ratio(term: Tensor, task_loss: Tensor, model: nn.Module) -> float:
-    """The length of the term's gradient over that of the task's, on the parameters that the term reaches.
+    """Measures how hard a penalty pulls on the model beside the task loss, to help you choose its weight.
+
+    It is the norm of the term's gradient over that of the task's, on the parameters that the term reaches. Far below 1,
+    the task outweighs the term.
 
     Call it before `backward()`. It keeps the graph and changes no `.grad`, so the step goes on as it would have.
     It costs two backward passes and a wait for the device.
@@ -23,11 +26,14 @@ def gradient_ratio(term: Tensor, task_loss: Tensor, model: nn.Module) -> float:
         task_loss: The rest of the loss.
         model: The model, or only the part of it to measure, which is quicker.
 
-    Example:
-        >>> model = torch.nn.Linear(3, 2)
-        >>> features = model(torch.ones(4, 3))
-        >>> round(gradient_ratio(0.5 * features.sum(), 2 * features.sum(), model), 2)
-        0.25
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import FeatureL2, UniformityRegularizer, gradient_ratio
+        >>> model = torch.nn.Linear(8, 4)
+        >>> reg = UniformityRegularizer(model, divergence=FeatureL2(), weight=0.1)
+        >>> task_loss = model(torch.randn(16, 8)).square().mean()  # here the term itself, at ten times its weight
+        >>> round(gradient_ratio(reg(), task_loss, model), 2)
+        0.1
     """
     _check_loss("term", term)
     _check_loss("task_loss", task_loss)

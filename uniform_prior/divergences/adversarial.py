@@ -36,17 +36,30 @@ def non_saturating_loss(feature_logits: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Adversarial(Divergence):
-    """A discriminator learns to tell features from prior samples, and the loss is low where it is fooled.
+    """The default divergence: as in a GAN, the features must fool a small discriminator.
+
+    The discriminator learns to tell features from samples of the prior. It trains itself inside `reg()`, so you need no
+    second optimizer. One that learns fast can wreck pretrained features. The method is from *Uniform Priors for
+    Data-Efficient Transfer*.
 
     Args:
         hidden: Widths of the discriminator's hidden layers.
         activation: `"relu"` or `"leaky_relu"`, after each hidden layer.
-        lr: The rate of the discriminator's Adam.
-        betas: Its betas.
-        saturating: Minimise the printed Eq. 5, `log(1 - D(z))`, in place of `-log D(z)`.
+        lr: The learning rate of the discriminator's Adam.
+        betas: The betas of that Adam.
+        saturating: Minimise `log(1 - D(z))`, the paper's Eq. 5 as printed, in place of `-log D(z)`.
         chunk: Cut the features into pieces this wide, which share the discriminator.
         update_every: Update the discriminator on the first call and then on every n-th.
-        tanh: Pass the features through tanh first, as URM does.
+        tanh: Pass the features through tanh first, as DomainBed's URM does.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import Adversarial, UniformityRegularizer
+        >>> reg = UniformityRegularizer(divergence=Adversarial(lr=1e-2))
+        >>> features = torch.full((64, 8), 3.0, requires_grad=True)  # far outside the prior's (-1, 1)
+        >>> losses = [reg(features).item() for _ in range(20)]
+        >>> losses[-1] > losses[0], reg.stats()["discriminator_accuracy"] > 0.9  # it has learned to spot them
+        (True, True)
     """
 
     hidden: tuple[int, ...] = (100, 100)
@@ -78,13 +91,13 @@ class Adversarial(Divergence):
 
     @classmethod
     def for_metric_learning(cls, *, chunk: int = 128) -> "Adversarial":
-        """The recipe in the authors' later code, for long runs on a pretrained network. Its weight is 0.2.
+        """The recipe in the authors' later code, for long runs on a pretrained network. Its recommended weight is 0.2.
 
         Args:
-            chunk: It must divide the width of the features.
+            chunk: The width of the pieces that the discriminator sees. It must divide the width of the features.
 
-        Example:
-            >>> from uniform_prior import UniformityRegularizer
+        Examples:
+            >>> from uniform_prior import Adversarial, UniformityRegularizer
             >>> UniformityRegularizer(divergence=Adversarial.for_metric_learning(), weight="recommended").weight
             0.2
         """
@@ -92,7 +105,10 @@ class Adversarial(Divergence):
 
     @property
     def recommended_weight(self) -> float | None:  # type: ignore[override]
-        """We have tuned only the defaults and URM's settings. A quicker discriminator pulls much harder."""
+        """The tuned weight: for the defaults, `for_metric_learning()` and URM's settings, and otherwise None.
+
+        A quicker discriminator pulls much harder, so a weight does not carry over to other settings.
+        """
         if self.chunk and self == self.for_metric_learning(chunk=self.chunk):
             return 0.2
         return {Adversarial(): 0.005, Adversarial(tanh=True, activation="leaky_relu", lr=1e-3): 0.001}.get(self)

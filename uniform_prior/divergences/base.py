@@ -11,12 +11,25 @@ from uniform_prior.divergences.prior import fill_with_samples, quantiles
 
 
 class DivergenceContext:
-    """What one call of `Divergence.measure` gets besides the features. The regularizer makes it.
+    """What your `Divergence.measure` gets besides the features: the prior, random numbers and its own state.
+
+    The regularizer makes one for each call. You never create one.
 
     Attributes:
         state: A copy of what has been learned, on the features' device. Change or replace its tensors to learn.
         stats: Put scalar tensors here, and `reg.stats()` reports them.
         step: The number of earlier calls.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import Divergence, UniformityRegularizer
+        >>> class MatchMedian(Divergence):
+        ...     def measure(self, features, context):
+        ...         context.stats["target"] = median = context.prior_quantiles(1)[0]
+        ...         return (features.median() - median).abs()
+        >>> reg = UniformityRegularizer(divergence=MatchMedian(), weight=1, prior=torch.distributions.Uniform(0, 4))
+        >>> reg(torch.full((8, 4), 5.0, requires_grad=True)).item(), reg.stats()["target"]
+        (3.0, 2.0)
     """
 
     def __init__(self, features: Tensor, prior: Distribution, seed: int, state: dict[str, Tensor], step: int) -> None:
@@ -48,7 +61,7 @@ class DivergenceContext:
 
 
 class Divergence(ABC):
-    """Says how far features are from the prior. Derive from it and write `measure`.
+    """The base class for measures of how far features are from the prior. Derive from it and write `measure`.
 
     It holds settings only. The regularizer keeps and saves the state, so one divergence may serve many regularizers.
 
@@ -57,15 +70,16 @@ class Divergence(ABC):
         state_names: The keys of `initial_state`. A state dict must have them before the first batch.
         recommended_weight: What `weight="recommended"` stands for. None where no weight has been tuned.
 
-    Example:
-        >>> class Absolute(Divergence):
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import Divergence, UniformityRegularizer
+        >>> class FeatureL1(Divergence):
         ...     recommended_weight = 0.5
-        ...
         ...     def measure(self, features, context):
         ...         return features.abs().mean()
-        >>> from uniform_prior import UniformityRegularizer
-        >>> UniformityRegularizer(divergence=Absolute(), weight="recommended").weight
-        0.5
+        >>> reg = UniformityRegularizer(divergence=FeatureL1(), weight="recommended")
+        >>> reg(torch.tensor([[2.0, -4.0]], requires_grad=True)).item()
+        1.5
     """
 
     across_ranks: bool = False

@@ -24,11 +24,24 @@ def mean_squared_correlation(features: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Quantile(Divergence):
-    """Each coordinate, sorted over the batch, is pulled to the prior's quantiles. It needs no discriminator.
+    """A divergence that spreads each feature's values over the batch like the prior.
+
+    It sorts each coordinate over the batch, pulls it to the prior's quantiles, and penalises correlation between the
+    coordinates. Use it when the features themselves must follow the prior. It needs no discriminator, but is noisy on
+    small batches.
 
     Args:
         decorrelation: The factor on the mean squared correlation. Without it, all coordinates may be copies of one.
         across_ranks: With several processes, measure all their batches as one.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import Quantile, UniformityRegularizer
+        >>> reg = UniformityRegularizer(divergence=Quantile())
+        >>> even = torch.tensor([[-0.75], [-0.25], [0.25], [0.75]], requires_grad=True)
+        >>> loss = reg(torch.cat([even, even], dim=1))  # each column fits the prior, but they are copies
+        >>> reg.stats()["quantile_gap"], round(reg.stats()["squared_correlation"], 2)
+        (0.0, 1.0)
     """
 
     across_ranks: bool = True

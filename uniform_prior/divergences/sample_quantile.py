@@ -10,10 +10,20 @@ from uniform_prior.divergences.base import Divergence, DivergenceContext
 
 @dataclass(frozen=True)
 class SampleQuantile(Divergence):
-    """Each sample's sorted coordinates are pulled to the prior's quantiles, as those of a wide draw from it would lie.
+    """A divergence that spreads the values within each feature vector like the prior.
 
-    It needs no discriminator, and no sample's loss depends on the others in its batch. It needs a larger weight than
-    the default: pass `weight="recommended"`.
+    It sorts each sample's coordinates and takes their mean squared gap to the prior's quantiles. It needs no
+    discriminator, and no sample's loss depends on the others in its batch. It needs a larger weight than the default:
+    pass `weight="recommended"`, which is 1.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import SampleQuantile, UniformityRegularizer
+        >>> reg = UniformityRegularizer(divergence=SampleQuantile(), weight="recommended")
+        >>> reg(torch.tensor([[0.75, -0.25, 0.25, -0.75]], requires_grad=True)).item()  # even over (-1, 1)
+        0.0
+        >>> reg(torch.zeros(1, 4, requires_grad=True)).item()  # bunched
+        0.3125
     """
 
     recommended_weight = 1.0

@@ -28,7 +28,7 @@ def few_shot(
     seed: int = 0,
     baseline: Any = None,
 ) -> dict[str, Any]:
-    """The mean `"accuracy"` over random tasks, and its 95% `"interval"` as (low, high).
+    """Scores features by their accuracy on random few-shot tasks, such as 5-way 1-shot.
 
     Each query goes to the nearest mean of a class's shots, as with `NearestMean`, and sees no other query. The tasks
     follow from the labels and the seed alone. The interval covers the draw of tasks, not that of the rows.
@@ -43,10 +43,17 @@ def few_shot(
         seed: Chooses the tasks.
         baseline: Other features of the same inputs. Adds the paired `"gain"` over them, and its `"gain_interval"`.
 
-    Example:
-        >>> labels = torch.arange(100) % 5
-        >>> few_shot(torch.eye(5)[labels], labels)
-        {'accuracy': 1.0, 'interval': (1.0, 1.0)}
+    Returns:
+        A dict with the mean `"accuracy"`, from 0 to 1, and its 95% `"interval"` as (low, high).
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior.evaluation import few_shot
+        >>> labels = torch.arange(200) % 10
+        >>> features = torch.eye(10)[labels] + 0.05 * torch.randn(200, 10)
+        >>> scores = few_shot(features, labels, ways=5, shots=1, baseline=torch.randn(200, 10))
+        >>> round(scores["accuracy"], 1), round(scores["gain"], 1)  # noise is right one time in five
+        (1.0, 0.8)
     """
     for name, value, least in (("ways", ways, 2), ("shots", shots, 1), ("queries", queries, 1), ("tasks", tasks, 1)):
         require(is_count(value) and value >= least, name, value, f"an integer of at least {least}")

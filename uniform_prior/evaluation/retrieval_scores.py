@@ -23,10 +23,10 @@ def retrieval(
     gallery_labels: Any = None,
     k: int | Sequence[int] = (1, 5, 10),
 ) -> dict[str, float]:
-    """How well each row finds rows of its own class: `"recall@1"` and so on, `"r_precision"` and `"map@r"`.
+    """Scores features by how well each row finds rows of its own class, by cosine similarity.
 
-    Recall@k is the share of queries with a match among their k nearest rows. The other two look at as many rows as
-    the query has matches. A query that has no match anywhere is left out.
+    Recall@k is the share of queries with a match among their k nearest rows. R-precision and MAP@R look at as many rows
+    as the query has matches. A query that has no match anywhere is left out.
 
     Args:
         features: The queries, (rows, width). Without a gallery each is looked up among the others.
@@ -35,9 +35,15 @@ def retrieval(
         gallery_labels: Their labels.
         k: The depths at which to give the recall.
 
-    Example:
-        >>> retrieval(torch.tensor([[1.0, 0.1], [1.0, 0.2], [0.1, 1.0], [1.0, 0.8]]), [0, 0, 1, 1], k=1)
-        {'recall@1': 0.75, 'r_precision': 0.75, 'map@r': 0.75}
+    Returns:
+        A dict with `"recall@1"` and so on, `"r_precision"` and `"map@r"`, each from 0 to 1.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior.evaluation import retrieval
+        >>> features = torch.tensor([[1.0, 0.1], [1.0, 0.2], [0.1, 1.0], [1.0, 0.8]])
+        >>> retrieval(features, labels=[0, 0, 1, 1], k=(1, 3))  # the last row lies nearer to the other class
+        {'recall@1': 0.75, 'recall@3': 1.0, 'r_precision': 0.75, 'map@r': 0.75}
     """
     given = k.tolist() if hasattr(k, "tolist") else k
     depths = list(given) if isinstance(given, Sequence) else [given]

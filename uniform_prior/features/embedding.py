@@ -26,10 +26,9 @@ def embed(
     pool: Pool = "auto",
     progress: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
-    """The features of every input, as (rows, width), and the labels if the batches hold any.
+    """Runs a model over a data set, and returns one row of features an input, with the labels.
 
-    The model runs in eval mode and without gradients, and comes back as it was. The features are in at least float32,
-    on the device that the batches came on.
+    The model runs in eval mode and without gradients, and comes back as it was.
 
     Args:
         model: Any module.
@@ -42,11 +41,19 @@ def embed(
         pool: How to get (batch, width), as for `UniformityRegularizer`.
         progress: Whether work that lasts more than a few seconds reports on standard error.
 
-    Example:
-        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(8 * 4 * 4, 2))
-        >>> features, labels = embed(model, torch.rand(10, 3, 6, 6).split(4), layer=model[0])
+    Returns:
+        `(features, labels)`. The features are (rows, width), in at least float32, on the device that the batches came
+            on. The labels are None if the batches hold none.
+
+    Examples:
+        >>> import torch
+        >>> from torch import nn
+        >>> from uniform_prior import embed
+        >>> model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16 * 6 * 6, 10))
+        >>> loader = [(torch.rand(2, 3, 8, 8), torch.tensor([4, 7])) for _ in range(3)]
+        >>> features, labels = embed(model, loader, layer=model[1])  # its maps are averaged over space
         >>> features.shape, labels
-        (torch.Size([10, 8]), None)
+        (torch.Size([6, 16]), tensor([4, 7, 4, 7, 4, 7]))
     """
     batches = in_batches(batches)
     _check_arguments(model, batches, layer, source)

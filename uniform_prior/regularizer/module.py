@@ -31,21 +31,34 @@ _CALLS_BETWEEN_CHECKS = 200
 
 
 class UniformityRegularizer(nn.Module):
-    """Pulls a layer's features towards a prior. Add `reg()` to the loss and change nothing else.
+    """A loss term that pulls a layer's features towards a fixed distribution, the prior.
+
+    Create it once, add `reg()` to the loss, and change nothing else. A hook collects the layer's features. It has no
+    parameters for your optimizer, but its `state_dict()` belongs in your checkpoint.
 
     Args:
         layer: The module whose features are regularized. Without one, pass the features: `reg(features)`.
         weight: The factor on the loss, or `"recommended"` for the divergence's tuned one. It may change at any step.
         prior: A scalar distribution with `icdf`, applied to each coordinate. The default is `Uniform(-1, 1)`.
-        divergence: How the distance to the prior is measured. The default is `Adversarial()`.
+        divergence: How the distance to the prior is measured. The default is `Adversarial()`, the paper's method.
         source: Whether to take the layer's `"output"` or its first `"input"`.
         pool: How to get (batch, width): `"auto"`, `"mean"`, `"flatten"`, `"cls"`, `"channels_last"` or a callable.
         seed: Seeds the discriminator and the prior samples. The default derives from `torch.initial_seed()`.
 
-    Example:
-        >>> from uniform_prior import SampleQuantile
-        >>> UniformityRegularizer(torch.nn.ReLU(), divergence=SampleQuantile(), weight="recommended").weight
-        1.0
+    Examples:
+        >>> import torch
+        >>> from torch import nn
+        >>> from uniform_prior import SampleQuantile, UniformityRegularizer
+        >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
+        >>> optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        >>> reg = UniformityRegularizer(model[0], divergence=SampleQuantile(), weight="recommended")
+        >>> for x in 5 * torch.randn(30, 64, 8):
+        ...     loss = nn.functional.cross_entropy(model(x), (x[:, 0] > 0).long()) + reg()
+        ...     optimizer.zero_grad()
+        ...     loss.backward()
+        ...     optimizer.step()
+        >>> reg.stats()["distance_change"] < -0.5  # the features have moved towards the prior
+        True
     """
 
     _monitor: Monitor | None = None  # until the first call; earlier releases' pickles have none
@@ -89,6 +102,7 @@ class UniformityRegularizer(nn.Module):
 
     @property
     def weight(self) -> float:
+        """The factor on the loss. Assign a number or `"recommended"` at any step, as for a warm-up."""
         return self._weight
 
     @weight.setter
@@ -107,10 +121,12 @@ class UniformityRegularizer(nn.Module):
 
     @torch.compiler.disable
     def forward(self, features: Any = None, *, mask: Mask = None) -> Tensor:
-        """The weighted loss on `features`, or else on the layer's pending passes, which it consumes.
+        """Returns the weighted loss on `features`, or else on the layer's forward passes since the last `reg()`.
+
+        Call it as `reg()`. Under `no_grad` and `inference_mode` it returns zero.
 
         Args:
-            features: What a layer returned; it is pooled likewise. Pending passes stay as they are.
+            features: What a layer returned; it is pooled likewise. The collected passes then stay for a later `reg()`.
             mask: (batch, tokens), 1 for real tokens and 0 for padding; or a list with one such mask a pass. The
                 default is the mask that a model of Transformers or a module of sentence-transformers was given.
         """
@@ -122,11 +138,11 @@ class UniformityRegularizer(nn.Module):
         return self._term(pooled)
 
     def paused(self) -> AbstractContextManager[None]:
-        """Forward passes inside this context are not captured."""
+        """Returns a context manager, inside which forward passes do not count towards `reg()`."""
         return nullcontext() if self._capture is None else self._capture.paused()
 
     def discard(self) -> None:
-        """Forgets the pending passes, and frees their memory."""
+        """Forgets the forward passes that `reg()` has not yet used, and frees their memory."""
         if self._capture is not None:
             self._capture.discard()
 

@@ -41,9 +41,10 @@ def augmented_copy(augment: Augment, originals: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """A function of float (images, C, H, W) in any range. It draws from torch's global CPU generator.
+    """Random image augmentation for a whole batch at once, with a separate draw for each image.
 
-    Each option is the limit of a uniform draw, and 0 turns it off.
+    Call it on floats of shape (images, C, H, W), in any range. It draws from torch's global CPU generator. Each option
+    is the limit of a uniform draw or a chance, and 0 turns it off. `for_strokes()` and `for_photos()` are presets.
 
     Args:
         rotation: In degrees.
@@ -56,6 +57,15 @@ class Augmentation:
         thickness: How far strokes thicken or thin, from 0 to one pixel on each side.
         colour: Of brightness, contrast, saturation and hue; 1 is very strong.
         grey: The chance that colour is removed.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior.tasks import Augmentation
+        >>> images = torch.rand(8, 3, 32, 32)
+        >>> Augmentation.for_photos()(images).shape
+        torch.Size([8, 3, 32, 32])
+        >>> torch.allclose(Augmentation(flip=1.0)(images), images.flip(-1), atol=1e-4)
+        True
     """
 
     rotation: float = 0.0
@@ -76,14 +86,16 @@ class Augmentation:
 
     @classmethod
     def for_strokes(cls) -> "Augmentation":
-        """For characters and drawings, which a mirror or a crop would turn into others."""
+        """The preset for characters and drawings. It does not mirror or crop, which would turn them into others."""
         return cls(rotation=20, zoom=0.25, shear=0.25, shift=0.08, elastic=0.1, thickness=0.3)
 
     @classmethod
     def for_photos(cls) -> "Augmentation":
+        """The preset for photographs: crops, mirror images and changes of colour."""
         return cls(zoom=0.1, crop=0.5, flip=0.5, colour=0.4, grey=0.2)
 
     def __call__(self, images: Tensor) -> Tensor:
+        """Returns a randomly changed copy of the batch, of the same shape and dtype."""
         if not isinstance(images, Tensor) or images.dim() != 4 or not images.is_floating_point():
             found = f"{images.dtype} {tuple(images.shape)}" if isinstance(images, Tensor) else type(images).__name__
             raise ValueError(

@@ -24,10 +24,21 @@ _WHITE_16 = 65535
 
 
 def open_image(file: str | os.PathLike[str] | IO[bytes], *, channels: int = 3) -> Image:
-    """One file at its own size, upright and laid over white: a PIL image in the mode RGB, or L for one channel.
+    """Opens one image file at its own size, turned upright and with any transparency laid over white.
 
-    Example:
-        >>> ImageFolder("photos", transform, loader=open_image)  # doctest: +SKIP
+    It returns a PIL image, so it can be the loader of torchvision's `ImageFolder(root, transform, loader=open_image)`.
+
+    Args:
+        file: A path, or a file that is open in binary mode.
+        channels: 3 for the mode RGB, or 1 for grey, the mode L.
+
+    Examples:
+        >>> from PIL import Image
+        >>> from uniform_prior.tasks import open_image
+        >>> Image.new("RGBA", (40, 30), (0, 0, 0, 0)).save("transparent.png")
+        >>> image = open_image("transparent.png")
+        >>> image.mode, image.size, image.getpixel((0, 0))
+        ('RGB', (40, 30), (255, 255, 255))
     """
     require(is_integer(channels) and channels in (1, 3), "channels", channels, "1 or 3")
     with opened(file) as stored:

@@ -19,7 +19,7 @@ from uniform_prior.tasks.image_paths import as_entries, find_images
 
 
 class ImageFiles(Dataset[Any]):
-    """Image files as float tensors in [0, 1], of shape (channels, size, size), sorted by path.
+    """A data set of image files, as float tensors in [0, 1] of shape (channels, height, width), sorted by path.
 
     Each file is decoded when it is asked for: turned upright, laid over white, scaled to cover `size` and cropped about
     its centre. Needs Pillow: `pip install 'uniform-prior[images]'`.
@@ -37,10 +37,15 @@ class ImageFiles(Dataset[Any]):
         size: (height, width).
         channels: 1 or 3.
 
-    Example:
-        >>> images = ImageFiles("~/drawings")  # doctest: +SKIP
-        >>> support = ImageFiles(["owl.png", "cat.jpg"], labels=[7, 3], channels=images.channels)  # doctest: +SKIP
-        >>> features, labels = embed(encoder, support)  # doctest: +SKIP
+    Examples:
+        >>> from PIL import Image
+        >>> from uniform_prior import ImageFiles
+        >>> Image.new("RGB", (64, 48), "red").save("apple.png")
+        >>> Image.new("RGB", (30, 90), "blue").save("sky.png")
+        >>> images = ImageFiles(["sky.png", "apple.png"], size=16, labels=[7, 3])  # or ImageFiles(folder)
+        >>> image, label = images[0]
+        >>> images.paths[0].name, label, image.shape, image[:, 0, 0]
+        ('apple.png', 3, torch.Size([3, 16, 16]), tensor([1., 0., 0.]))
     """
 
     def __init__(
@@ -73,12 +78,15 @@ class ImageFiles(Dataset[Any]):
 
     @cached_property
     def paths(self) -> list[Path]:
+        """The file of each item, in the items' order."""
         return [Path(file) for file in self._files]
 
     def __len__(self) -> int:
+        """The number of files."""
         return len(self._files)
 
     def __getitem__(self, index: int) -> Any:
+        """Decodes one image. With `labels`, it returns `(image, label)`."""
         if isinstance(index, slice):
             raise TypeError("ImageFiles gives one image at a time. For a part, use Subset(images, range(start, stop)).")
         index = operator.index(index)

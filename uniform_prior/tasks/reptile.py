@@ -20,7 +20,10 @@ FORMAT_VERSION = 1
 
 
 class Reptile:
-    """Meta-trains a classifier in place, on found or labelled tasks.
+    """Meta-trains a classifier in place, so that it learns new tasks from few examples.
+
+    Each `step` fine-tunes the model on each task of a batch, always from the same weights, and then moves it towards
+    the mean of those fine-tuned "learners" (Nichol et al., 2018). The tasks may be the sampler's, or labelled ones.
 
     Under `torchrun` the meta-batch is all ranks' batches together. Every rank creates it and calls `step` equally
     often, on a model that is not wrapped in DDP; all start from the first rank's weights and stay identical.
@@ -35,6 +38,18 @@ class Reptile:
         total_steps: If given, the step size falls linearly to 0 over this many meta-steps.
         regularizer: Its `regularizer()` is added to each inner loss, such as a `UniformityRegularizer` on a layer.
         seed: Of the order in which learners see their images.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import Reptile
+        >>> model = torch.nn.Linear(16, 3)
+        >>> reptile = Reptile(model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
+        >>> inputs, targets = torch.randn(4, 6, 16), torch.arange(3).repeat(4, 2)  # 4 tasks of 6 examples
+        >>> loss = reptile.step({"train": (inputs, targets)})  # or a batch of DivergentTaskSampler
+        >>> new_task = torch.randn(3, 16)
+        >>> with reptile.adapted(new_task, torch.tensor([2, 0, 1])) as tuned:
+        ...     print(tuned(new_task).argmax(1))
+        tensor([2, 0, 1])
     """
 
     def __init__(
@@ -67,7 +82,7 @@ class Reptile:
 
     @property
     def step_size(self) -> float:
-        """That of the next meta-step."""
+        """The step size of the next meta-step. It falls over time if `total_steps` was given."""
         return self._step_size * (1 if self._total_steps is None else 1 - self._steps / self._total_steps)
 
     def step(self, batch: Mapping[str, Any]) -> Tensor:
@@ -101,7 +116,10 @@ class Reptile:
 
     @contextmanager
     def adapted(self, inputs: Tensor, targets: Tensor, *, steps: int = 50, batch_size: int = 5) -> Iterator[nn.Module]:
-        """The model, fine-tuned on one task without the regularizer. Afterwards it and the optimizer are as before."""
+        """A context manager that gives the model, fine-tuned on one task without the regularizer.
+
+        Score the task's queries inside it. Afterwards the model and the optimizer are as before.
+        """
         require(is_count(steps), "steps", steps, "a positive integer")
         require(is_count(batch_size), "batch_size", batch_size, "a positive integer")
         _refuse_inference_mode("adapted")
@@ -118,11 +136,12 @@ class Reptile:
             restore()
 
     def state_dict(self) -> dict[str, Any]:
-        """The model and the regularizer have their own."""
+        """The optimizer's state, the seed and the count of steps. The model and the regularizer have their own."""
         optimizer = self.optimizer.state_dict()
         return {"version": FORMAT_VERSION, "seed": self._seed, "steps": self._steps, "optimizer": optimizer}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues from what `state_dict()` returned."""
         require_state(state, like=self.state_dict(), owner="Reptile")
         if self._total_steps is not None and state["steps"] > self._total_steps:
             raise ValueError(f"The saved run took {state['steps']} meta-steps. Raise total_steps above that.")

@@ -32,11 +32,15 @@ _TORCHMETA_TASKS = 1_000_000  # its loops count their batches and expect no end,
 
 
 class DivergentTaskSampler(Dataset[Episode]):
-    """Few-shot tasks from unlabelled images. Task `i` depends only on the seed, epoch, rank and live model,
-    and, where `AugmentedViews` finds neighbours, on the features that earlier tasks left in the sampler's memory.
+    """A data set of few-shot tasks, made from unlabelled images.
 
-    Each pass of a loader is a new epoch, unless you choose the epoch with `set_epoch`. Without a loader,
-    `inputs, targets = tasks[i]["train"][:]` gives one task's support set.
+    A strategy invents each task's classes. A batch holds `(inputs, targets)` of the support set under `"train"` and of
+    the queries under `"test"`, and each task's weight under `"value"`. The default strategy reads the model as it
+    trains, so its loader needs `num_workers=0`.
+
+    Each pass of a loader is a new epoch, unless you choose the epoch with `set_epoch`. Task `i` depends only on the
+    seed, epoch, rank and live model, and, where `AugmentedViews` finds neighbours, on the features that earlier tasks
+    left in the sampler's memory.
 
     Args:
         dataset: A tensor of images, a torch `Dataset` or a torchmeta data set. Its labels are ignored.
@@ -51,6 +55,23 @@ class DivergentTaskSampler(Dataset[Episode]):
         pool_size: Images that one search looks at. The default is twice the episode's and at least 40, or 90 with
             `shots=None`, as far as the data set has them.
         encoder: Whether the model's output is features even though it ends in a linear layer.
+
+    Attributes:
+        strategy: The strategy in use.
+        collate: The `collate_fn` for a `DataLoader`. Its batches are those of torchmeta's `BatchMetaDataLoader`.
+        collate_easyfsl: A `collate_fn` that gives one task as easyfsl does.
+        collate_learn2learn: A `collate_fn` that gives one task as learn2learn does.
+
+    Examples:
+        >>> import torch
+        >>> from torch.utils.data import DataLoader
+        >>> from uniform_prior.tasks import AugmentedViews, DivergentTaskSampler
+        >>> images = torch.rand(100, 1, 12, 12)
+        >>> tasks = DivergentTaskSampler(images, None, ways=3, shots=2, test_shots=4, strategy=AugmentedViews())
+        >>> batch = next(iter(DataLoader(tasks, batch_size=8, collate_fn=tasks.collate)))
+        >>> (support, support_labels), (queries, query_labels) = batch["train"], batch["test"]
+        >>> support_labels[0], queries.shape
+        (tensor([0, 0, 1, 1, 2, 2]), torch.Size([8, 12, 1, 12, 12]))
     """
 
     collate = staticmethod(collate)
@@ -122,10 +143,12 @@ class DivergentTaskSampler(Dataset[Episode]):
     # Unlike properties, these let a subclass or a program keep an attribute of its own by the same name.
     @cached_property
     def ways(self) -> int:
+        """The classes in a task."""
         return self._request.ways
 
     @cached_property
     def shots(self) -> int | None:
+        """The support images of a class, or None if all `pool_size` images form the support set."""
         return self._shots
 
     @cached_property
@@ -139,10 +162,12 @@ class DivergentTaskSampler(Dataset[Episode]):
         return self._request.ways
 
     def __len__(self) -> int:
+        """The tasks in an epoch, on each rank."""
         self._epochs.claim()  # a rank asks this before it starts its workers
         return self._num_tasks
 
     def __getitem__(self, index: int) -> Episode:
+        """One task, as a dict of data sets: `inputs, targets = tasks[i]["train"][:]` gives its support set."""
         return self._serve([index], by_loader=False)[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Episode]:
@@ -151,6 +176,7 @@ class DivergentTaskSampler(Dataset[Episode]):
 
     @property
     def epoch(self) -> int:
+        """The current epoch, counted from 0. Each epoch has its own tasks."""
         return self._epochs.epoch
 
     def set_epoch(self, epoch: int) -> None:
@@ -164,6 +190,7 @@ class DivergentTaskSampler(Dataset[Episode]):
         return [index for index in range(len(self)) if index not in served]
 
     def state_dict(self) -> dict[str, Any]:
+        """The seed, epoch and progress, and any remembered features, for a checkpoint. The model is not in it."""
         return {
             "version": FORMAT_VERSION,
             "settings": self._settings(),

@@ -21,9 +21,11 @@ _WARNED_OF = (Outcome.FEW_TARGET_ROWS, Outcome.FEW_SOURCE_ROWS, Outcome.WRONG_SH
 
 
 def adapt_head(head: nn.Module, source_features: Any, target_features: Any, *, class_shares: Any = None) -> AdaptedHead:
-    """A new head for the target's domain. Its `report` says what was found and done.
+    """Adapts a trained classifier's last layer to a new domain, from unlabelled features and without gradient steps.
 
-    Where nothing has shifted, or the rows are too few to tell, the new head gives the old one's logits.
+    It returns a new head, whose `report` says what was found and done. Where nothing has shifted, or the rows are too
+    few to tell, the new head gives the old one's logits. `embed(model, loader, layer=head, source="input")` gives the
+    features that it needs.
 
     Args:
         head: An `nn.Linear` or a `NearestMean`. It is not changed.
@@ -32,13 +34,16 @@ def adapt_head(head: nn.Module, source_features: Any, target_features: Any, *, c
         class_shares: What is known of the target's class mix: `None` for nothing, `"source"` for the mix of
             `source_features`, or one share or count a class. True shares gain more, and wrong ones can do harm.
 
-    Example:
-        >>> from uniform_prior import NearestMean
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import NearestMean, adapt_head
         >>> labels = torch.arange(600) % 3
         >>> source = 4 * torch.eye(16)[labels] + torch.randn(600, 16)
-        >>> target = 4 * torch.eye(16)[labels] + torch.randn(600, 16) + 3 * (torch.arange(16) % 3 == 0)
-        >>> head = adapt_head(NearestMean().fit(source, labels), source, target)
-        >>> head.report.action, bool((head.predict(target) == labels).float().mean() > 0.9)
+        >>> target = source + 3 * (torch.arange(16) % 3 == 0)  # a new domain
+        >>> old = NearestMean().fit(source, labels)  # or your model's last nn.Linear
+        >>> new = adapt_head(old, source, target)
+        >>> old_errors, new_errors = (int((head.predict(target) != labels).sum()) for head in (old, new))
+        >>> new.report.action, new_errors < old_errors / 2
         ('adapted', True)
     """
     source, target = as_rows(source_features, "source_features"), as_rows(target_features, "target_features")

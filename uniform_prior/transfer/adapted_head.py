@@ -83,18 +83,25 @@ class Report:
 
 
 class AdaptedHead(FittedModule):
-    """Maps each row of features to logits, by itself. `adapt_head` makes one; a new one is for loading a state into.
+    """The classifier head that `adapt_head` returns: a module from features to logits.
+
+    Put it in the place of your model's last layer. It maps each row by itself. Create one yourself only to load a saved
+    state into it.
 
     Attributes:
         classes: The class of each logit: a `NearestMean`'s labels, or else the numbers from 0.
 
-    Example:
-        >>> rows = torch.randn(200, 8)
-        >>> from uniform_prior import adapt_head
-        >>> head = AdaptedHead()
-        >>> _ = head.load_state_dict(adapt_head(torch.nn.Linear(8, 3), rows, rows).state_dict())
-        >>> head(rows[:1]).shape, head.report.action
-        (torch.Size([1, 3]), 'unchanged')
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import AdaptedHead, adapt_head
+        >>> source = torch.randn(500, 8)
+        >>> head = adapt_head(torch.nn.Linear(8, 3), source, target_features=source + 2)
+        >>> torch.save(head.state_dict(), "head.pt")
+        >>> restored = AdaptedHead()
+        >>> restored.load_state_dict(torch.load("head.pt"))
+        <All keys matched successfully>
+        >>> restored.report.action, restored(source[:5] + 2).shape
+        ('adapted', torch.Size([5, 3]))
     """
 
     FORMAT_VERSION = 1
@@ -151,6 +158,7 @@ class AdaptedHead(FittedModule):
 
     @property
     def report(self) -> Report:
+        """What `adapt_head` found and did. Print it, or read `action`, `reason`, `shift`, `class_shares`, `changed`."""
         self._require_state()
         counts, shift = self.counts.tolist(), float(self.shift)
         rows = max(sum(counts), 1)

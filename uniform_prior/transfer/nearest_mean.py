@@ -11,18 +11,21 @@ from uniform_prior.transfer.fitted import FittedModule
 
 
 class NearestMean(FittedModule):
-    """Gives each row the class whose mean is nearest by Euclidean distance.
+    """A classifier that needs no training: each row gets the class whose mean is nearest, by Euclidean distance.
 
-    Calling it gives logits, with one column for each of `classes`.
+    One example a class is enough. `predict` gives labels. Calling it gives logits, one column for each of `classes`.
 
     Attributes:
         classes: The labels that `fit` saw, in rising order.
-        means: (classes, width).
+        means: The mean of each class's rows, as (classes, width).
 
-    Example:
-        >>> classifier = NearestMean().fit(torch.tensor([[0.0, 1.0], [1.0, 0.0]]), [70, 3])
-        >>> classifier.predict(torch.tensor([[0.2, 0.9]]))
-        tensor([70])
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import NearestMean
+        >>> examples = torch.tensor([[0.0, 1.0], [0.2, 0.8], [1.0, 0.0]])
+        >>> classifier = NearestMean().fit(examples, labels=[70, 70, 3])
+        >>> classifier.predict(torch.tensor([[0.1, 0.7], [0.9, 0.3]]))
+        tensor([70,  3])
     """
 
     FORMAT_VERSION = 1
@@ -31,7 +34,7 @@ class NearestMean(FittedModule):
     means: Tensor
 
     def fit(self, features: Any, labels: Any) -> "NearestMean":
-        """Replaces any earlier fit, unless it fails. Returns this module."""
+        """Stores each class's mean, and returns this module. It replaces any earlier fit, unless it fails."""
         rows = as_rows(features).detach()
         classes, members, sizes = as_labels(labels, len(rows)).unique(return_inverse=True, return_counts=True)
         if len(classes) < 2:
@@ -46,7 +49,7 @@ class NearestMean(FittedModule):
         return self
 
     def forward(self, features: Any) -> Tensor:
-        """Minus half the squared distance to each mean, up to one constant a row. It is linear in the features."""
+        """Logits, linear in the features: minus half the squared distance to each mean, up to one constant a row."""
         rows = precise(self._checked(features))
         means = self.means.to(rows)
         centre = means.mean(0)

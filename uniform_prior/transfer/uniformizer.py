@@ -20,17 +20,24 @@ MIN_ROWS = 10
 
 
 class Uniformizer(FittedModule):
-    """A regularised whitening: it shrinks the directions in which similar rows differ. It has no parameters.
+    """Maps a trained model's features to ones that serve search and new classes better.
 
-    Once fitted it maps each row by itself, to a row of unit length. Gradients pass through it.
+    It is a regularised whitening, which shrinks the directions in which similar rows differ. It needs no labels and has
+    no parameters. After `fit`, it maps each row by itself, to a row of unit length. Gradients pass through it.
 
     Args:
-        width: Of the output, where that is to be narrower than the features.
+        width: The width of the output, where that is to be narrower than the features.
 
-    Example:
-        >>> features = torch.rand(200, 16)
-        >>> Uniformizer(width=8).fit(features)(features[:3]).norm(dim=1)
-        tensor([1.0000, 1.0000, 1.0000])
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import Uniformizer
+        >>> from uniform_prior.evaluation import retrieval
+        >>> labels = torch.arange(500) % 50
+        >>> features = torch.randn(50, 32)[labels] + 0.3 * torch.randn(500, 32)
+        >>> features[:, :4] += 10 * torch.randn(500, 4)  # a few noisy directions drown the classes
+        >>> uniform = Uniformizer().fit(features)
+        >>> retrieval(uniform(features), labels)["recall@1"] > retrieval(features, labels)["recall@1"] + 0.1
+        True
     """
 
     FORMAT_VERSION = 1
@@ -46,19 +53,20 @@ class Uniformizer(FittedModule):
 
     @property
     def in_features(self) -> int:
-        """0 until it is fitted."""
+        """The width of the rows that it takes. It is 0 until it is fitted."""
         return self.matrix.shape[0]
 
     @property
     def out_features(self) -> int:
+        """The width of the rows that it returns. It is 0 until it is fitted."""
         return self.matrix.shape[1]
 
     def fit(self, features: Any, labels: Any = None, *, across_ranks: bool = True) -> "Uniformizer":
-        """Replaces any earlier fit, unless it fails. Returns this module.
+        """Fits the map to the features, and returns this module. It replaces any earlier fit, unless it fails.
 
         Args:
             features: A matrix (rows, width), or an iterable of such batches or of `(features, labels)` pairs.
-            labels: One integer a row. They need not be of the classes that will be met later.
+            labels: One integer a row, if you have them. They need not be of the classes that will be met later.
             across_ranks: Under `torchrun`, whether every rank calls this with its shard and gets the same fit.
         """
         together = across_ranks and world_size() > 1
@@ -71,7 +79,7 @@ class Uniformizer(FittedModule):
         return self
 
     def forward(self, features: Any) -> Tensor:
-        """(rows, width) → (rows, out_features), in at least float32."""
+        """Maps (rows, in_features) to (rows, out_features), at unit length and in at least float32."""
         rows = self._checked(features)
         like = precise(rows.new_empty(0))
         fitted = [tensor.to(like) for tensor in (self.compression, self.centre, self.matrix)]

@@ -18,10 +18,11 @@ _LAST_WEIGHT = 0.25  # its maps meet no ReLU and little pooling, and would drown
 
 
 class ConvEncoder(nn.Module):
-    """A Conv-4 from float images to features of unit length. `train_encoder` ends it with a fitted `Uniformizer`.
+    """The small network that `train_encoder` trains by default: four convolutions, from images to unit-length features.
 
-    Images of the same proportions are resized to the size at which it works, and turned grey or RGB as it needs.
-    Its state holds the arguments too, so `ConvEncoder().load_state_dict(state)` restores any.
+    `train_encoder` ends it with a fitted `Uniformizer`. Images of the same proportions are resized to the size at which
+    it works, and turned grey or RGB as it needs. Its state holds the arguments too, so
+    `ConvEncoder().load_state_dict(state)` restores any.
 
     Args:
         channels: Of the images.
@@ -32,10 +33,14 @@ class ConvEncoder(nn.Module):
         blocks: The part that is trained. `blocks[i]` can take a regularizer.
         uniformizer: It is left out while it is not fitted.
 
-    Example:
-        >>> restored = ConvEncoder()
-        >>> _ = restored.load_state_dict(ConvEncoder(channels=1, all_blocks=False).state_dict())
-        >>> restored.eval()(torch.rand(5, 3, 40, 40)).shape
+    Examples:
+        >>> import torch
+        >>> from uniform_prior.tasks import ConvEncoder
+        >>> torch.save(ConvEncoder(channels=1, all_blocks=False).state_dict(), "encoder.pt")
+        >>> encoder = ConvEncoder().eval()
+        >>> encoder.load_state_dict(torch.load("encoder.pt"))
+        <All keys matched successfully>
+        >>> encoder(torch.rand(5, 3, 40, 40)).shape  # turned grey, and resized to 28 pixels
         torch.Size([5, 256])
     """
 
@@ -62,6 +67,7 @@ class ConvEncoder(nn.Module):
         self.uniformizer = Uniformizer()
 
     def forward(self, images: Tensor) -> Tensor:
+        """Maps (images, channels, height, width) to one row of unit length an image."""
         maps, parts = self._prepared(images), []
         for block, cells in zip(self.blocks, _CELLS, strict=True):
             maps = block(maps)

@@ -56,18 +56,21 @@ def train_encoder(
     device: torch.device | str | None = None,
     progress: bool = True,
 ) -> nn.Module:
-    """Trains without labels, by telling augmented views of one image from those of others. Returns the encoder.
+    """Trains an image encoder without labels, for few-shot learning and search, and returns it.
+
+    The encoder learns to tell augmented views of one image from those of others, as in SimCLR. It needs at least 10
+    different images, and hundreds to learn much.
 
     Args:
         images: `ImageFiles`, or anything else that `DivergentTaskSampler` takes. Labels are ignored.
         encoder: Any module from images to features, which is trained in place. The default is a new `ConvEncoder`,
             which comes back in eval mode.
-        steps: Of Adam, with a warm-up and a cosine schedule.
-        seed: Of every random choice.
+        steps: Steps of Adam, with a warm-up and a cosine schedule.
+        seed: Seeds every random choice.
         augment: From a batch of images to views of them. By default the pixels choose between
             `Augmentation.for_strokes()` and `Augmentation.for_photos()`. `show_views` draws the result.
         batch_size: Images in a step, on each rank. The encoder sees two views of each.
-        lr: The highest rate. The default is 5e-3 for a `ConvEncoder`, and 1e-3 for any other.
+        lr: The highest learning rate. The default is 5e-3 for a `ConvEncoder`, and 1e-3 for any other.
         regularizer: A `UniformityRegularizer`. One without a layer gets the features that the loss sees.
         checkpoint: A file. The same call goes on from it, and ends as if it had never stopped.
         save_every: Steps between checkpoints.
@@ -75,10 +78,14 @@ def train_encoder(
             images' accelerator, or else to the best device there is.
         progress: Whether work that lasts more than a few seconds reports on standard error.
 
-    Example:
-        >>> encoder = train_encoder(torch.rand(40, 1, 12, 12), steps=2, device="cpu")
-        >>> len(encoder(torch.rand(3, 1, 12, 12)))
-        3
+    Examples:
+        >>> import torch
+        >>> from uniform_prior import NearestMean, train_encoder
+        >>> images = torch.rand(40, 1, 12, 12)  # or ImageFiles(folder)
+        >>> encoder = train_encoder(images, steps=3, device="cpu")  # a real run keeps the default steps
+        >>> classifier = NearestMean().fit(encoder(images[:3]), labels=[0, 1, 2])  # one example a class
+        >>> classifier.predict(encoder(images[:3] + 0.01 * torch.randn(3, 1, 12, 12)))
+        tensor([0, 1, 2])
     """
     _check_options(steps, seed, batch_size, lr, save_every)
     _check_modules(encoder, regularizer)

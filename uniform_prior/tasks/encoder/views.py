@@ -47,13 +47,22 @@ def augment_for(sample: Tensor, augment: Augment | None) -> Augment:
 
 
 def show_views(images: Any, *, augment: Augment | None = None) -> Image:
-    """A PIL picture of the views on which `train_encoder` would train: some images on top, and views of each below.
+    """Draws the augmented views on which `train_encoder` would train, so that you can check them by eye.
 
-    Every view should still belong to its image's class. If not, pass another `augment` to both functions.
+    It returns a PIL picture, with up to 12 images on top and five views of each below. Every view should still belong
+    to its image's class. If not, pass another `augment` to both functions.
 
-    Example:
-        >>> show_views(torch.rand(20, 3, 28, 28)).size  # a notebook shows it; elsewhere, .save("views.png")
-        (1056, 528)
+    Args:
+        images: As for `train_encoder`.
+        augment: From a batch of images to views of them. The default is the preset that `train_encoder` would choose.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior.tasks import Augmentation, show_views
+        >>> picture = show_views(torch.rand(4, 3, 28, 28), augment=Augmentation(rotation=30))
+        >>> picture.save("views.png")  # a notebook shows it by itself
+        >>> picture.size  # 4 columns and 6 rows
+        (352, 528)
     """
     sample = sample_of(ImageSource(images))
     augment, originals = augment_for(sample, augment), sample[:_COLUMNS]

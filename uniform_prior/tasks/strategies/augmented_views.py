@@ -20,7 +20,10 @@ _SPARED = 2  # an image's very nearest neighbours are too often of its own class
 
 @dataclass(frozen=True, kw_only=True)
 class AugmentedViews(Strategy):
-    """A class is several augmented views of one image. A task's images are random, or ones the model finds alike.
+    """A task strategy in which each class is several augmented views of one image.
+
+    Use it when you know changes that keep an image's class. By default a task's images are random, and it needs no
+    model. With `confusers` or `pseudo_labels` it also uses images that the model finds alike.
 
     Args:
         augment: From a batch of images to a randomly changed batch of the same shape. The default is
@@ -28,6 +31,15 @@ class AugmentedViews(Strategy):
         confusers: How many of each random image's near neighbours join the task, as classes of their own.
         pseudo_labels: The chance that a view shows the image's mutual nearest neighbour, where it has one.
         memory: How many recent images' features are kept to find neighbours in.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior.tasks import Augmentation, AugmentedViews, DivergentTaskSampler
+        >>> strategy = AugmentedViews(augment=Augmentation(rotation=5))
+        >>> task = DivergentTaskSampler(torch.rand(50, 1, 12, 12), None, ways=3, test_shots=1, strategy=strategy)[0]
+        >>> (support, _), (queries, _) = task["train"][:], task["test"][:]
+        >>> torch.cdist(queries.flatten(1), support.flatten(1)).argmin(1)  # each query resembles its class's shot
+        tensor([0, 1, 2])
     """
 
     augment: Augment | None = None

@@ -33,18 +33,37 @@ _DIVERGED = Rejection("the teacher's output became NaN", "Lower teacher_lr.")
 
 @dataclass(frozen=True, kw_only=True)
 class DivergentSearch(SearchSettings, Strategy):
-    """A teacher seeks labels that the model's features cannot express, but that a copy of the model can learn.
+    """The default task strategy: it searches for labels that the model cannot yet predict, but can learn.
+
+    Use it when you know no change that keeps an image's class. It is slow on a CPU, and may find no task for a model
+    without batch norm. The method and the equations' numbers are from *Divergent Search for Few-Shot Image
+    Classification*.
+
+    A *teacher*, which is a mutated copy of the model, labels a pool of images. It learns to evade the *index*, a linear
+    head on the model's own features. A *robustness copy* of the model tries to learn the same labels. A task's value
+    says how much better than the index that copy does.
 
     Args:
-        steps: Of the teacher, the index and the robustness copy.
-        teacher_lr: Adam's rate for Eq. 4.
-        index_lr: Adam's rate for Eq. 3. The default is 1e-3, times 256 / width for features wider than 256.
-        robustness_lr: Adam's rate for Eq. 8.
+        steps: Training steps of the teacher, the index and the robustness copy, in each search.
+        teacher_lr: Adam's rate for the teacher (Eq. 4).
+        index_lr: Adam's rate for the index (Eq. 3). The default is 1e-3, times 256 / width for features wider than 256.
+        robustness_lr: Adam's rate for the robustness copy (Eq. 8).
         dropout: The share of the teacher's features that Eq. 8 drops.
         quality: False keeps every task at value 1 and trains no robustness copy: the paper's "diversity only".
         balanced: Spreads the teacher's labels evenly over the classes.
         new_head: Draws the teacher's head anew after the mutation.
         attempts: Searches for one task before the sampler gives up.
+
+    Examples:
+        >>> import torch
+        >>> from torch import nn
+        >>> from uniform_prior.tasks import DivergentSearch, DivergentTaskSampler
+        >>> blocks = [nn.Sequential(nn.Conv2d(inputs, 16, 3, 2), nn.BatchNorm2d(16), nn.ReLU()) for inputs in (1, 16)]
+        >>> model = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(64, 5))
+        >>> tasks = DivergentTaskSampler(torch.rand(200, 1, 12, 12), model, shots=2, strategy=DivergentSearch())
+        >>> images, labels = tasks[0]["train"][:]
+        >>> images.shape, labels
+        (torch.Size([10, 1, 12, 12]), tensor([0, 0, 1, 1, 2, 2, 3, 3, 4, 4]))
     """
 
     attempts: int = 30
@@ -57,7 +76,10 @@ class DivergentSearch(SearchSettings, Strategy):
 
     @classmethod
     def literal(cls, *, quality: bool = True) -> "DivergentSearch":
-        """The equations as printed. Its teacher tends to give all images one class, which only `shots=None` accepts."""
+        """The preset that follows the paper's equations as printed.
+
+        Its teacher tends to give all images one class, which only a sampler with `shots=None` accepts.
+        """
         return cls(index_lr=1e-3, quality=quality, balanced=False, new_head=False)
 
     def _images_needed(self, request: Request) -> int:

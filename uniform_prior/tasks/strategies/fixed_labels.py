@@ -13,7 +13,19 @@ _CANDIDATES_PER_IMAGE = 30  # so many that only a data set with too few images o
 
 @dataclass(frozen=True)
 class FixedRandomLabels(Strategy):
-    """Each image has one random label, in every task and epoch and on every rank."""
+    """A control strategy in which each image keeps one random label, in every task and epoch and on every rank.
+
+    The labels follow from the sampler's seed. It needs no model.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior.tasks import DivergentTaskSampler, FixedRandomLabels
+        >>> images = torch.arange(40.0).view(40, 1, 1, 1)  # each image shows its own number
+        >>> tasks = DivergentTaskSampler(images, None, ways=2, shots=5, test_shots=0, strategy=FixedRandomLabels())
+        >>> seen = {(int(image), int(label)) for i in range(50) for image, label in tasks[i]["train"]}
+        >>> len(seen)  # over 50 tasks, each of the 40 images had one label
+        40
+    """
 
     def propose(self, request: Request, generator: torch.Generator) -> Task | Rejection:
         size = len(request.even_labels())

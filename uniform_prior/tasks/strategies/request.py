@@ -18,13 +18,26 @@ SMALLEST_POOL_SIZE = 40  # the index memorises fewer images, and then no task ha
 
 
 class Request:
-    """The kind of task that is wanted. The sampler makes one; make your own to call a strategy without a sampler.
+    """What a strategy's `propose` gets: the size of the task that is wanted, and access to the images and the model.
+
+    The sampler makes one. Make your own to call a strategy without a sampler.
 
     Args:
-        dataset: As for `DivergentTaskSampler`, like the other arguments.
+        dataset: A tensor of images, a torch `Dataset` or a torchmeta data set.
         model: The live model. Never change it.
+        ways: Classes in a task.
         per_class: A task has exactly this many images of each class. With None, classes may have any size.
+        pool_size: Images that one search looks at, as for `DivergentTaskSampler`.
         seed: The same for all tasks, epochs and ranks.
+        encoder: Whether the model's output is features even though it ends in a linear layer.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior.tasks import AugmentedViews, Request
+        >>> request = Request(torch.rand(50, 1, 12, 12), ways=3, per_class=2)
+        >>> task = AugmentedViews().propose(request, torch.Generator().manual_seed(0))
+        >>> task.images.shape, task.labels
+        (torch.Size([6, 1, 12, 12]), tensor([0, 1, 2, 0, 1, 2]))
     """
 
     def __init__(
@@ -53,6 +66,7 @@ class Request:
 
     @property
     def dataset_size(self) -> int:
+        """The number of images in the data set."""
         return len(self._source)
 
     def even_labels(self) -> Tensor:

@@ -13,11 +13,23 @@ from uniform_prior.tasks.strategies.request import Request
 
 @dataclass(frozen=True)
 class Umtra(Strategy):
-    """A class is one random image and augmented copies of it.
+    """A task strategy in which each class is one random image and augmented copies of it.
+
+    This is UMTRA (Khodadadeh et al., 2019). Unlike `AugmentedViews`, it leaves one image of each class unchanged. It
+    needs no model.
 
     Args:
         augment: From a batch of images to a randomly changed batch of the same shape, such as a torchvision transform.
             It may draw from the global generators, which are seeded for it and then restored.
+
+    Examples:
+        >>> import torch
+        >>> from uniform_prior.tasks import DivergentTaskSampler, Umtra
+        >>> strategy = Umtra(lambda images: images.flip(-1))  # or a torchvision transform
+        >>> task = DivergentTaskSampler(torch.rand(50, 3, 8, 8), None, test_shots=1, strategy=strategy)[0]
+        >>> (support, _), (queries, _) = task["train"][:], task["test"][:]
+        >>> torch.equal(queries, support.flip(-1))
+        True
     """
 
     augment: Augment
