@@ -18,17 +18,20 @@ def quadrants(count: int) -> tuple[torch.Tensor, torch.Tensor]:
 torch.manual_seed(0)
 accelerator = Accelerator(gradient_accumulation_steps=2)
 model = nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 2))
-reg = attach(model)
 optimizer = torch.optim.Adam(model.parameters(), lr=2e-2)
 loader = DataLoader(TensorDataset(*quadrants(3200)), batch_size=16)
+
+# --8<-- [start:train]
+reg = attach(model)  # added
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)  # not reg: it has nothing to wrap
-accelerator.register_for_checkpointing(reg)
+accelerator.register_for_checkpointing(reg)  # added
 
 for points, labels in loader:
     with accelerator.accumulate(model):
-        accelerator.backward(nn.functional.cross_entropy(model(points), labels) + reg())
+        accelerator.backward(nn.functional.cross_entropy(model(points), labels) + reg())  # added: + reg()
         optimizer.step()
         optimizer.zero_grad()
+        # --8<-- [end:train]
 
 with tempfile.TemporaryDirectory() as folder:
     accelerator.save_state(folder)  # accelerator.load_state(folder) resumes the regularizer with the rest

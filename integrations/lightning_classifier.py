@@ -12,19 +12,21 @@ from uniform_prior import UniformityRegularizer
 from uniform_prior.adapters.lightning import UniformityMonitor
 
 
+# --8<-- [start:module]
 class Classifier(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.backbone = nn.Sequential(nn.Linear(2, 32), nn.ReLU())
         self.head = nn.Linear(32, 2)
-        self.reg = UniformityRegularizer(self.backbone)
+        self.reg = UniformityRegularizer(self.backbone)  # added
 
     def forward(self, points: torch.Tensor) -> torch.Tensor:
         return self.head(self.backbone(points))
 
     def training_step(self, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
         points, labels = batch
-        return nn.functional.cross_entropy(self(points), labels) + self.reg()
+        return nn.functional.cross_entropy(self(points), labels) + self.reg()  # added: + self.reg()
+        # --8<-- [end:module]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=2e-2)

@@ -30,17 +30,19 @@ config = BertConfig(
     num_attention_heads=2,
     initializer_range=0.1,
 )
+# --8<-- [start:train]
 lora = LoraConfig(task_type="SEQ_CLS", r=4, target_modules=["query", "key", "value"])
 model = get_peft_model(BertForSequenceClassification(config), lora)
-reg = UniformityRegularizer(model.base_model)  # each sentence's mean hidden state, not the logits
+reg = UniformityRegularizer(model.base_model)  # added: each text's mean hidden state, not the logits
 optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-2)
 
 for _ in range(100):
     batch = batch_of(32)
-    loss = model(**batch).loss + reg(mask=batch["attention_mask"])
+    loss = model(**batch).loss + reg(mask=batch["attention_mask"])  # added: + reg(...)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
+    # --8<-- [end:train]
 
 with torch.no_grad():
     batch = batch_of(200)

@@ -1,7 +1,12 @@
-"""Trains a timm ResNet, with gradient checkpointing, to tell the direction of noisy stripes."""
+"""Trains a timm ResNet, with gradient checkpointing, to tell the direction of noisy stripes, and resumes it."""
+
+import tempfile
 
 import timm
 import torch
+from timm.models import resume_checkpoint
+from timm.optim import create_optimizer_v2
+from timm.utils import CheckpointSaver
 from torch.nn.functional import cross_entropy
 
 from uniform_prior.adapters.timm import attach
@@ -17,17 +22,30 @@ def stripes(count: int) -> tuple[torch.Tensor, torch.Tensor]:
 torch.manual_seed(0)
 model = timm.create_model("test_resnet", num_classes=2)  # a tiny ResNet; any other name works
 model.set_grad_checkpointing()  # type: ignore[operator]
-reg = attach(model, weight=0.1)
-optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+loader = [stripes(16) for _ in range(40)]
 
-for _ in range(40):
-    images, labels = stripes(16)
-    loss = cross_entropy(model(images), labels) + reg()
+# --8<-- [start:train]
+optimizer = create_optimizer_v2(model, "adamw", lr=3e-3)
+reg = attach(model, optimizer=optimizer, weight=0.1)  # added; optimizer= is only for checkpoints
+
+for images, labels in loader:
+    loss = cross_entropy(model(images), labels) + reg()  # added: + reg()
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
+    # --8<-- [end:train]
+
+with tempfile.TemporaryDirectory() as folder:
+    # --8<-- [start:resume]
+    CheckpointSaver(model, optimizer, checkpoint_dir=folder).save_checkpoint(epoch=0)
+
+    resumed = timm.create_model("test_resnet", num_classes=2)
+    resumed_optimizer = create_optimizer_v2(resumed, "adamw", lr=3e-3)
+    resumed_reg = attach(resumed, optimizer=resumed_optimizer, weight=0.1)  # before the checkpoint is loaded
+    resume_checkpoint(resumed, f"{folder}/last.pth.tar", resumed_optimizer)
+    # --8<-- [end:resume]
 
 images, labels = stripes(200)
 with torch.no_grad():
-    accuracy = (model.eval()(images).argmax(dim=1) == labels).float().mean().item()
+    accuracy = (resumed.eval()(images).argmax(dim=1) == labels).float().mean().item()
 print(f"accuracy {accuracy:.2f}", reg.stats())

@@ -23,10 +23,11 @@ def main() -> None:
         nn.Flatten(),
     )
     optimizer = torch.optim.Adam(encoder.parameters(), lr=1e-2)
-    reg = attach_metric(encoder)
     tasks = DivergentTaskSampler(images, encoder, ways=WAYS, shots=1, test_shots=3, num_tasks=8)
     loader = utils.data.BatchMetaDataLoader(tasks, batch_size=2)  # no workers: the search reads the live encoder
 
+    # --8<-- [start:train]
+    reg = attach_metric(encoder)  # added
     for epoch in range(3):
         tasks.set_epoch(epoch)
         losses = []
@@ -35,8 +36,9 @@ def main() -> None:
             support, query = (encoder(x.flatten(0, 1)).unflatten(0, x.shape[:2]) for x in (support, query))
             loss = utils.prototypical_loss(utils.get_prototypes(support, support_labels, WAYS), query, query_labels)
             optimizer.zero_grad()
-            (loss + reg()).backward()
+            (loss + reg()).backward()  # added: + reg()
             optimizer.step()
+            # --8<-- [end:train]
             losses.append(loss.item())
         print(f"epoch {epoch}, mean query loss: {sum(losses) / len(losses):.3f}")
     print(reg.stats())

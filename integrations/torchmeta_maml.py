@@ -13,7 +13,8 @@ def main() -> None:
     linear = torchmeta.modules.MetaLinear
     model = torchmeta.modules.MetaSequential(linear(1, 40), nn.ReLU(), linear(40, 40), nn.ReLU(), linear(40, 1))
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
-    reg = attach_maml(model)
+    # --8<-- [start:train]
+    reg = attach_maml(model)  # added
 
     def query_loss(batch: dict[str, list[Tensor]]) -> Tensor:
         losses = []
@@ -23,16 +24,20 @@ def main() -> None:
             losses.append(F.mse_loss(model(query, params=params), query_targets))
         return torch.stack(losses).mean()
 
+    def train_step(batch: dict[str, list[Tensor]]) -> None:
+        loss = query_loss(batch) + reg()  # added: + reg()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        # --8<-- [end:train]
+
     training, testing = (torchmeta.toy.helpers.sinusoid(shots=10, num_tasks=1200, seed=seed) for seed in (0, 1))
     held_out = next(iter(torchmeta.utils.data.BatchMetaDataLoader(testing, batch_size=50)))
     with torch.no_grad():
         print(f"error on new waves, before: {query_loss(held_out):.3f}")
 
     for batch in torchmeta.utils.data.BatchMetaDataLoader(training, batch_size=4):
-        loss = query_loss(batch) + reg()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        train_step(batch)
 
     with torch.no_grad():
         print(f"error on new waves, after: {query_loss(held_out):.3f}")

@@ -23,17 +23,19 @@ def main() -> None:
     training = TensorDataset(images[:1500], labels[:1500])
     sampler: DistributedSampler = DistributedSampler(training)
 
+    # --8<-- [start:train]
     encoder = nn.Sequential(nn.Linear(64, 64), nn.ReLU())
     model = DistributedDataParallel(nn.Sequential(encoder, nn.Linear(64, 10)).to(device))
-    reg = UniformityRegularizer(encoder)
+    reg = UniformityRegularizer(encoder)  # added
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     for epoch in range(5):
         sampler.set_epoch(epoch)
         for x, y in DataLoader(training, batch_size=32, sampler=sampler):
-            loss = nn.functional.cross_entropy(model(x.to(device)), y.to(device)) + reg()  # on every rank
+            loss = nn.functional.cross_entropy(model(x.to(device)), y.to(device)) + reg()  # added, on every rank
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            # --8<-- [end:train]
 
     with torch.no_grad():
         accuracy = (model.module(images[1500:].to(device)).argmax(1).cpu() == labels[1500:]).float().mean()

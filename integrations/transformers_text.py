@@ -33,7 +33,6 @@ config = BertConfig(
     initializer_range=0.1,
 )
 model = BertForSequenceClassification(config)
-reg = UniformityRegularizer(model.bert)  # each sentence's mean token; the trainer leaves out the padding
 
 with tempfile.TemporaryDirectory() as folder:
     arguments = TrainingArguments(
@@ -45,8 +44,12 @@ with tempfile.TemporaryDirectory() as folder:
         logging_steps=20,
         report_to="none",
     )
-    trainer = UniformityTrainer(model, arguments, collate, train_dataset=sentences(960), regularizer=reg)
+    dataset = sentences(960)
+    # --8<-- [start:train]
+    reg = UniformityRegularizer(model.base_model)  # the mean of each text's last hidden states
+    trainer = UniformityTrainer(model, arguments, data_collator=collate, train_dataset=dataset, regularizer=reg)
     trainer.train()
+    # --8<-- [end:train]
     result = trainer.predict(sentences(200))
 
 accuracy = (result.predictions.argmax(axis=1) == result.label_ids).mean()

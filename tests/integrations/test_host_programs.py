@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from adapters.host_checks import isolated_accelerate  # noqa: F401
+from support import assert_same_state
 
 PROGRAMS = Path(__file__).parents[2] / "integrations"
 
@@ -26,4 +27,6 @@ def test_the_program_learns_with_the_term_and_leaves_no_file(program, score, tmp
     reg = names["reg"] if "reg" in names else names["model"].reg
     assert names[score] > 0.85
     assert reg.stats()["loss"] > 0
+    if program == "timm_classifier":
+        assert_same_state(names["resumed_reg"], reg)
     assert not list(tmp_path.iterdir())
