@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The most useful 45 minutes on one GPU: the CUDA tests, the timings, then digits and CIFAR-10 at the paper's scale.
 # Usage: benchmarks/on_gpu.sh [STAGE...]   The stages are tests, speed, digits and cifar, and all run by default.
-# A stage that runs out of time keeps its finished runs, and goes on when it is started again.
+# digits and cifar keep their finished runs when time is up, and go on when they are started again.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python="${PYTHON:-python3}" out="${OUT:-runs}" workers="${WORKERS:-8}"
@@ -10,7 +10,7 @@ paper=(--scale paper --device cuda --out "$out" --workers "$workers" --seeds 3)
 within() {
   timeout "$1" "$python" "${@:2}"
   local status=$?
-  [ "$status" = 124 ] && echo "Stopped after $1: $2 goes on when you run this again."
+  [ "$status" = 124 ] && echo "Stopped after $1: ${*:2}"
   return "$status"
 }
 tests() { within 5m -m pytest -q -m cuda; }

@@ -1,10 +1,11 @@
-"""Writes docs/results.md from the result files in benchmarks/results/."""
+"""Writes docs/results.md, and the README's table and picture, from the result files in benchmarks/results/."""
 
 from __future__ import annotations
 
 import argparse
 import importlib
 import os
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,10 +16,12 @@ from common.harness import Benchmark, Results
 from common.harness.claims import MIN_SEEDS, VERDICTS, findings
 from common.harness.tables import as_text, cells_table, claims_table, metric_tables, table
 from common.harness.training import LATE_SHARE
+from common.headlines import Headline, draw, headline_table, headlines
 
 SCRIPTS = Path(__file__).resolve().parent
 RESULTS = SCRIPTS / "results"
 PAGE = SCRIPTS.parent / "docs" / "results.md"
+README = SCRIPTS.parent / "README.md"
 
 INTRODUCTION = f"""\
 # Results
@@ -60,6 +63,19 @@ def page(benchmarks: Sequence[Benchmark], folder: Path, page_folder: Path) -> st
     for benchmark in benchmarks:
         parts += _section(benchmark, published[benchmark.name], page_folder)
     return "\n\n".join(parts) + "\n"
+
+
+def published_headlines() -> list[Headline]:
+    found = (results for each in declared_benchmarks() for results in Results.load_all(each, RESULTS))
+    return headlines({results.benchmark.name: results for results in found if results.scale == "cpu"})
+
+
+def readme(lines: Sequence[Headline]) -> str:
+    marked = re.compile(r"(<!-- report.py writes this table -->\n\n).*?(?=\n\n)", re.DOTALL)
+    text, count = marked.subn(lambda found: found[1] + headline_table(lines), README.read_text(encoding="utf-8"))
+    if not count:
+        raise ValueError(f"{README} lacks the comment that marks its table. Restore it from git.")
+    return text
 
 
 def _summary(benchmarks: Sequence[Benchmark], published: dict[str, list[Results]]) -> str:
@@ -124,6 +140,10 @@ if __name__ == "__main__":
     try:
         text = page(declared_benchmarks(), arguments.results.resolve(), arguments.page.resolve().parent)
         arguments.page.write_text(text, encoding="utf-8")
+        if (arguments.results.resolve(), arguments.page.resolve()) == (RESULTS, PAGE):
+            lines = published_headlines()
+            README.write_text(readme(lines), encoding="utf-8")
+            draw(lines, RESULTS / "headlines.png")
     except (ValueError, OSError) as error:
         raise SystemExit(f"report: {error}") from error
     print(f"Wrote {arguments.page}")

@@ -19,7 +19,7 @@ def with_weight_flag(benchmark: Benchmark) -> Benchmark:
     def add_arguments(parser: argparse.ArgumentParser) -> None:
         if benchmark.add_arguments is not None:
             benchmark.add_arguments(parser)
-        add_weight_argument(parser, "the paper's")
+        add_weight_argument(parser, "the one that its authors use")
 
     def cells(options: Options) -> Iterator[Cell]:
         return (cell if options.weight is None else _at(options.weight, cell) for cell in benchmark.cells(options))

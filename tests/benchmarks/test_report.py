@@ -6,6 +6,7 @@ import pytest
 
 import report
 from common.harness import Results, main
+from common.headlines import headline_table
 from toy_benchmark import BENCHMARK
 
 
@@ -19,6 +20,15 @@ def published(tmp_path_factory):
 def test_the_page_is_what_the_committed_results_generate():
     generated = report.page(report.declared_benchmarks(), report.RESULTS, report.PAGE.parent)
     assert report.PAGE.read_text(encoding="utf-8") == generated, "run: python benchmarks/report.py"
+
+
+def test_the_readmes_table_is_generated_and_agrees_with_the_results_page():
+    lines = report.published_headlines()
+    assert report.README.read_text(encoding="utf-8") == report.readme(lines), "run: python benchmarks/report.py"
+    page = report.PAGE.read_text(encoding="utf-8")
+    for name in ("adapt_head", "Uniformizer"):
+        (row,) = (row for row in headline_table(lines).splitlines() if f"`{name}`" in row)
+        assert re.search(rf"^\| {name} +\|.*{re.escape(row.split('|')[3].strip())}", page, re.MULTILINE)
 
 
 def test_every_script_is_on_the_page_under_its_file_name():

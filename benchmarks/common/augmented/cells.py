@@ -12,6 +12,7 @@ from common.optional_data import present, try_loading
 
 OURS, SIMCLR, UMTRA = "train_encoder", "SimCLR", "UMTRA"
 OMNIGLOT, MINI_IMAGENET = "Omniglot, standard split", "mini-ImageNet, equal time"
+TUNING, HELD_OUT = "tuning", "held out"
 Variants = dict[str, dict[str, Any]]
 
 CONTROLS: Variants = {
@@ -58,7 +59,7 @@ def recipe_cells(options: Options) -> Iterator[Cell]:
             variants = CONTROLS | {OURS: {}} | others
             yield _cell(name + suffix, images, settings, variants, baselines=dict.fromkeys(others, OURS))
 
-    for role, loaders in (("tuning", kinds.TUNING), ("held out", {} if options.validate else kinds.HELD_OUT)):
+    for role, loaders in ((TUNING, kinds.TUNING), (HELD_OUT, {} if options.validate else kinds.HELD_OUT)):
         for name, load in loaders.items():
             if found := try_loading(name, options, load):
                 yield _cell(f"{name}, {role}", found, replace(base, dataset=name), CONTROLS | {OURS: {}})
