@@ -3,10 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 
-.PHONY: demo test test-full test-floors lint bench
+.PHONY: demo docs tutorials test test-full test-floors lint bench
 
 demo: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/demo.py $(ARGS)
+
+docs: $(VENV)/.docs
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+
+tutorials: $(VENV)/.tutorials
+	$(BIN)/python docs/render_tutorials.py $(ARGS)
 
 test: $(VENV)/.dev
 	$(PYTEST) $(ARGS)
@@ -38,7 +44,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp an extra. torchmeta caps torch below 1.10, so it comes without its dependencies.
-$(VENV)/.benchmarks $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.benchmarks $(VENV)/.dev $(VENV)/.docs $(VENV)/.tutorials: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	$(BIN)/python -m pip install --quiet --no-deps torchmeta==1.8.0
 	touch $@

@@ -85,3 +85,11 @@ def torchrun(script, *arguments, ranks=2):
 
 def code_blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def run_page(page):
+    """The names that its Python blocks define."""
+    names = {}
+    for block in code_blocks(ROOT / page, "python"):
+        exec(block, names)
+    return names

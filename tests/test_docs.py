@@ -6,27 +6,21 @@ from importlib import import_module
 
 import pytest
 
-from support import ROOT, code_blocks, run
+from support import ROOT, code_blocks, run, run_page
 from uniform_prior import adapters
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/regularizer.md"])
-def test_the_python_blocks_run_in_order_and_train(page, tmp_path, monkeypatch):
+def test_the_page_on_the_regularizer_runs_and_trains(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in code_blocks(ROOT / page, "python"):
-        exec(block, names)
-    assert names["reg"].state_dict()["adam_steps"] > 0
+    assert run_page("docs/regularizer.md")["reg"].state_dict()["adam_steps"] > 0
 
 
 def test_the_page_on_new_classes_runs_and_gains(tmp_path, monkeypatch):
     pytest.importorskip("mlxtend")
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in code_blocks(ROOT / "docs/new-classes.md", "python"):
-        exec(block, names)
+    names = run_page("docs/new-classes.md")
     assert names["after"] > names["before"] + 0.01
 
 
@@ -39,9 +33,9 @@ def test_the_page_on_extending_runs_in_few_lines_and_its_divergence_works():
 
 
 def test_the_readmes_make_commands_resolve():
-    lines = [line for block in code_blocks(ROOT / "README.md", "sh") for line in block.splitlines()]
-    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("make ")]
-    assert {command[1] for command in commands} >= {"demo", "test", "bench"}
+    text = "".join((ROOT / page).read_text(encoding="utf-8") for page in ("README.md", "CONTRIBUTING.md"))
+    commands = [shlex.split(line) for line in re.findall(r"(?:^|`)(make [^`#\n]+)", text, re.MULTILINE)]
+    assert {command[1] for command in commands} >= {"demo", "test", "bench", "docs", "tutorials"}
     for command in commands:
         plan = run(*command, "--dry-run", "--always-make")
         assert "-m venv" in plan

@@ -1,6 +1,7 @@
-"""Installs as users do, outside the checkout, and runs the README's loop from there."""
+"""Installs as users do, outside the checkout, and runs the README's examples from there."""
 
 import os
+import re
 import shutil
 import sys
 from importlib.metadata import Distribution
@@ -9,12 +10,16 @@ import pytest
 
 from support import ROOT, code_blocks, run
 
-CHECK = """
-import sys, uniform_prior
-assert reg.stats()["loss"] > 0
+START = """
+import sys, torch, uniform_prior
 hosts = {"timm", "torchvision", "lightning", "transformers", "pytorch_metric_learning", "torchmeta", "scipy"}
 assert not hosts & set(sys.modules), hosts & set(sys.modules)
-print(uniform_prior.__file__)
+torch.manual_seed(0)
+"""
+CHECK = """
+assert reg.stats()["loss"] > 0
+assert 0.55 < before < after - 0.01
+print(uniform_prior.__file__, uniform_prior.__version__)
 """
 
 
@@ -32,17 +37,20 @@ def git_url(source):
 
 
 @pytest.mark.parametrize("requirement", [wheel, git_url])
-def test_the_readmes_loop_runs_from_an_installed_copy(requirement, tmp_path):
+def test_the_readmes_examples_run_from_an_installed_copy(requirement, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "data", "build", "dist", "*.egg-info"))
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index"]
     run(*pip, "--target", site, requirement(source), cwd=tmp_path)
 
-    program = code_blocks(ROOT / "README.md", "python")[0] + CHECK
+    program = "\n".join([START, *code_blocks(ROOT / "README.md", "python"), CHECK])
     location = run(sys.executable, "-c", program, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert str(site) in location
 
     (info,) = site.glob("*.dist-info")
+    version = Distribution.at(info).version
+    assert location.split()[-1] == version
+    assert re.search(rf'^version: "?{re.escape(version)}"?$', (ROOT / "CITATION.cff").read_text("utf-8"), re.MULTILINE)
     assert {path.name for path in site.iterdir()} == {"uniform_prior", info.name}
     assert (site / "uniform_prior" / "py.typed").is_file()
     assert (info / "licenses" / "LICENSE").is_file()
