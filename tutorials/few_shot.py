@@ -1,5 +1,8 @@
 # %% [markdown]
 # # Few-shot learning from a folder
+#
+# We have thousands of images without labels, and five labelled examples of each class. `train_encoder` learns features
+# from the former. The latter then make a classifier.
 
 # %%
 from pathlib import Path
@@ -19,6 +22,11 @@ from uniform_prior.tasks import Augmentation, show_views
 UNLABELLED, NEW = 4000, 950
 STEPS, TASKS = 400, 2000
 
+# %% [markdown]
+# ## Make the folders
+#
+# Real MNIST digits stand in for your files. `unlabelled` is flat. `examples` and `new` have a folder for each class.
+
 # %%
 torch.manual_seed(0)
 pixels, digits = mnist_data()  # sorted by digit, 500 of each
@@ -32,6 +40,12 @@ for part, rows in {"examples": examples, "new": others[:NEW], "unlabelled": othe
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels[row].reshape(28, 28).astype("uint8")).save(folder / f"{row}.png")
 
+# %% [markdown]
+# ## Look at the views
+#
+# The encoder learns to ignore whatever differs between two *views* of an image. So a view must keep the class. The
+# default would take these thick digits for photographs, and mirror them. We ask for the preset for pen strokes.
+
 # %% alt="Digits in the top row, with five turned and warped views below each"
 unlabelled = ImageFiles(root / "unlabelled")
 augment = Augmentation.for_strokes()
@@ -40,29 +54,37 @@ plt.imshow(show_views(unlabelled, augment=augment))
 plt.axis("off")
 plt.show()
 
+# %% [markdown]
+# ## Train and classify
+#
+# Training sees no label. `NearestMean` gives each new image the class whose examples lie nearest.
+
 # %%
-encoders = {
-    "pixels": nn.Flatten(),
-    "untrained": train_encoder(unlabelled, steps=0, augment=augment),
-    "trained": train_encoder(unlabelled, steps=STEPS, augment=augment),
-}
+encoder = train_encoder(unlabelled, steps=STEPS, augment=augment)
 support, new = (ImageFiles(sorted((root / part).iterdir()), labels=range(10)) for part in ("examples", "new"))
-features, accuracy = {}, {}
-for name, encoder in encoders.items():
-    (known, known_labels), (found, labels) = embed(encoder, support), embed(encoder, new)
-    features[name] = nn.functional.normalize(found)
-    classifier = NearestMean().fit(nn.functional.normalize(known), known_labels)
-    accuracy[name] = (classifier.predict(features[name]) == labels).float().mean().item()
-    print(f"{name:10} {accuracy[name]:.1%}")
+classifier = NearestMean().fit(*embed(encoder, support))
+features, labels = embed(encoder, new)
+print(f"Accuracy: {(classifier.predict(features) == labels).float().mean():.1%}")
+
+# %% [markdown]
+# ## Did training help?
+#
+# That was one draw of examples. `few_shot` averages over many. Always score two controls too: the raw pixels, and the
+# same encoder without training.
 
 # %% alt="Accuracy against the number of examples of each digit, for the three kinds of features"
-shots = [1, 2, 5, 10]
-curves = {}
+untrained = train_encoder(unlabelled, steps=0, augment=augment)
+shots, curves = [1, 2, 5, 10], {}
 plt.figure(figsize=(6, 3), layout="constrained")
-for name in features:
-    curves[name] = [100 * few_shot(features[name], labels, ways=10, shots=k, tasks=TASKS)["accuracy"] for k in shots]
+for name, each in {"pixels": nn.Flatten(), "untrained": untrained, "trained": encoder}.items():
+    found = nn.functional.normalize(embed(each, new)[0])
+    curves[name] = [100 * few_shot(found, labels, ways=10, shots=k, tasks=TASKS)["accuracy"] for k in shots]
     plt.plot(shots, curves[name], "o-", label=name)
 plt.gca().set(xlabel="Examples of each digit", ylabel="Accuracy (%)", xticks=shots)
 plt.legend()
 plt.show()
 temporary.cleanup()
+
+# %% [markdown]
+# This short run has 400 steps, and the default is 1,500. Photographs gain less than digits do:
+# see [what to expect](../train-encoder.md#what-to-expect).

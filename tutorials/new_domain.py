@@ -1,5 +1,8 @@
 # %% [markdown]
 # # Adapt a classifier to a new domain
+#
+# A network that learned MNIST meets scikit-learn's coarser digits. We have no labels for them. `adapt_head` corrects
+# the network's last layer from features alone, without training the network again.
 
 # %%
 import matplotlib.pyplot as plt
@@ -13,6 +16,11 @@ from uniform_prior import adapt_head, embed
 
 # %% tags=["parameters"]
 STEPS = 1500
+
+# %% [markdown]
+# ## Train a classifier
+#
+# Nothing here is special. Any classifier that ends in a linear layer will do.
 
 # %%
 torch.manual_seed(0)
@@ -35,12 +43,27 @@ for rows in torch.randint(len(images), (STEPS, 64)):
     cross_entropy(head(encoder(images[rows])), labels[rows]).backward()
     optimizer.step()
 
+# %% [markdown]
+# ## Adapt its head
+#
+# `adapt_head` needs the head's inputs from both domains. We keep half of the new images back, to score on. The result
+# is a module that takes the old head's place.
+
 # %%
 source, _ = embed(encoder, images.split(256))
 target, _ = embed(encoder, new_images.split(256))
 held_out = torch.rand(len(target)) < 0.5
 adapted = adapt_head(head, source, target[~held_out])
 print(adapted.report)
+
+# %% [markdown]
+# ## Tell it the class mix, if you know it
+#
+# The report's class shares are far from the truth, which is 10% each. A class that the network now misreads looks just
+# like a class that has become rare. `class_shares="source"` rules that out: it says that the mix has not changed.
+#
+# We try it where that is true, and on digits 0 to 2 alone, where it is false. The control, centring, moves the new
+# features' mean to the old one.
 
 # %% alt="Accuracy of the four methods, on all digits and on digits 0 to 2"
 scores = {}
@@ -64,3 +87,8 @@ for panel, (case, kept) in zip(
     )
     panel.set(title=case, xlabel="Accuracy (%)", xlim=(0, 100), ylim=(3.6, -0.6))
 plt.show()
+
+# %% [markdown]
+# With the right mix, the gain is large. With a wrong one, the loss is as large, and centring fails in the same way. The
+# default assumes no mix. Here it gains little, and loses nothing. This is one seed of one pair of domains;
+# [the benchmark](../adapt-head.md#findings) has more.

@@ -31,7 +31,8 @@ labels, new_labels = torch.tensor(digits), torch.tensor(other.target)
 # %% [markdown]
 # ## Add the regularizer
 #
-# It watches one layer, and `reg()` adds its penalty to the loss.
+# It watches one layer, and `reg()` adds its penalty to the loss. We put the training in a function that returns a
+# score, so that we can try several settings.
 
 # %%
 features = {}
@@ -57,7 +58,8 @@ def train(setting: dict[str, Any], seed: int) -> float:
 # %% [markdown]
 # ## Compare over seeds
 #
-# One run can be lucky, so `compare` trains every setting on the same seeds.
+# One run can be lucky, so `compare` trains every setting on the same seeds. Label smoothing is the control: it is just
+# as little work, and often as good.
 
 # %%
 settings: dict[str, dict[str, Any]] = {
@@ -76,9 +78,23 @@ for seed in range(SEEDS):
 plt.ylabel("Accuracy (%), one line a seed")
 plt.show()
 
+# %% [markdown]
+# ## Is it better than the plain control?
+#
+# `against` changes the baseline, without training again.
+
 # %%
 print(result.against("label smoothing"))
+
+# %% [markdown]
+# ## See what it did to the features
+#
+# `diagnose` sets the features beside those of the plain model, and ends with what to try next.
 
 # %%
 before, after = (features[str(settings[name]), 0] for name in ("none", "SampleQuantile"))
 print(diagnose(after, baseline=before))
+
+# %% [markdown]
+# No setting here was tuned on the new digits. To choose a weight, use [`sweep`](../does-it-help.md#choosing-a-weight) on validation data.
+# The regularizer does not help every model: see [the suite](../regularizer-suite.md#what-it-found).

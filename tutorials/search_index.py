@@ -1,7 +1,8 @@
 # %% [markdown]
 # # Improve a search index
 #
-# A ResNet that learned from photographs must find handwritten digits that match a query.
+# A ResNet that learned from photographs must find handwritten digits that match a query. A `Uniformizer` improves
+# its features without labels and without training. The first run downloads the ResNet's weights, 47 MB.
 
 # %%
 import matplotlib.pyplot as plt
@@ -17,6 +18,11 @@ from uniform_prior.evaluation import retrieval
 GALLERY, QUERIES = 4000, 1000
 PRETRAINED = True
 
+# %% [markdown]
+# ## Embed the images
+#
+# The *gallery* is what we search. The queries are other images. Labels serve only to score the results.
+
 # %%
 torch.manual_seed(0)
 pixels, digits = mnist_data()
@@ -28,6 +34,14 @@ model = timm.create_model("resnet18.a1_in1k", pretrained=PRETRAINED, num_classes
 mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
 batches = ((interpolate(batch, 64, mode="bilinear") - mean) / std for batch in images.split(100))
 features, _ = embed(model, batches)
+
+# %% [markdown]
+# ## Fit, transform and score
+#
+# Fit on the gallery, and pass both gallery and queries through it. It returns rows of unit length, so a dot product
+# ranks them. The two controls are plain cosine search, and the same after centring.
+#
+# Recall@1 is the share of queries whose first hit has the right class. MAP@R also judges the later hits.
 
 # %%
 unit = normalize(features)
@@ -43,6 +57,11 @@ for name, index in indexes.items():
     nearest[name] = (queries @ gallery.T).topk(5).indices
     print(f"{name:12} Recall@1 {scores[name]['recall@1']:.1%}  MAP@R {scores[name]['map@r']:.1%}")
 
+# %% [markdown]
+# ## Look at what changed
+#
+# The first three rows are queries that it fixed. The last three are queries that it broke. Wrong hits are red.
+
 # %% alt="Six queries, with their five nearest digits before and after the Uniformizer"
 before, after = (gallery_labels[nearest[name][:, 0]] == labels for name in ("unit length", "Uniformizer"))
 fixed, broken = torch.where(after & ~before)[0], torch.where(before & ~after)[0]
@@ -57,3 +76,8 @@ for panel, (name, found) in zip(panels, columns.items(), strict=True):
     panel.imshow(1 - tiles.transpose(1, 2).reshape(28 * len(shown), -1, 3))
     panel.set(title=name, xticks=[], yticks=[])
 plt.show()
+
+# %% [markdown]
+# The gain is large here because the ResNet never saw digits. A model that was trained for your very search gains
+# [little](../new-classes.md#limits). [New classes](../new-classes.md) shows how to save the `Uniformizer`, and how to
+# give it labels.
