@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -67,6 +67,7 @@ def _strategy_cells(options: Options) -> Iterator[Cell]:
 
 def run(run: Run[Any]) -> dict[str, float]:
     if isinstance(run.settings, RecipeSettings):
+        trained: dict[str, Callable[[Run[Any]], dict[str, float]]]
         trained = {"train_encoder": recipe.run, "simclr": simclr.run, "umtra": umtra.run}
         return trained.get(run.settings.method, recipe.pixels)(run)
     return (umtra if run.settings.inner_steps else contrastive).run(run)

@@ -38,7 +38,7 @@ SCALES: dict[str, dict[str, int]] = {
 
 
 def cells(options: Options) -> Iterator[Cell]:
-    chosen = {"splits": "test", "queries": 10} | SCALES[options.scale]
+    chosen: dict[str, Any] = {"splits": "test", "queries": 10} | SCALES[options.scale]
     settings = LongSettings(**asdict(PROTOCOLS[OMNIGLOT]) | chosen)
     yield Cell(
         name=f"{OMNIGLOT}, transductive",

@@ -64,7 +64,7 @@ encoder = train_encoder(unlabelled, steps=STEPS, augment=augment)
 support, new = (ImageFiles(sorted((root / part).iterdir()), labels=range(10)) for part in ("examples", "new"))
 classifier = NearestMean().fit(*embed(encoder, support))
 features, labels = embed(encoder, new)
-print(f"Accuracy: {(classifier.predict(features) == labels).float().mean():.1%}")
+print(f"Accuracy: {classifier.predict(features).eq(labels).float().mean():.1%}")
 
 # %% [markdown]
 # ## Did training help?

@@ -67,7 +67,7 @@ print(adapted.report)
 
 # %% alt="Accuracy of the four methods, on all digits and on digits 0 to 2"
 scores = {}
-_, panels = plt.subplots(1, 2, figsize=(8, 2.5), sharey=True, layout="constrained")
+panels = plt.figure(figsize=(8, 2.5), layout="constrained").subplots(1, 2, sharey=True)
 for panel, (case, kept) in zip(
     panels, {"all digits": new_labels < 10, "only 0 to 2": new_labels < 3}.items(), strict=True
 ):

@@ -35,7 +35,7 @@ labels, new_labels = torch.tensor(digits), torch.tensor(other.target)
 # score, so that we can try several settings.
 
 # %%
-features = {}
+features: dict[tuple[str, int], torch.Tensor] = {}
 
 
 def train(setting: dict[str, Any], seed: int) -> float:
@@ -79,6 +79,8 @@ plt.ylabel("Accuracy (%), one line a seed")
 plt.show()
 
 # %% [markdown]
+# The seeds differ more than the settings do, so nothing clearly helped. One run of each would have hidden that.
+#
 # ## Is it better than the plain control?
 #
 # `against` changes the baseline, without training again.
@@ -96,5 +98,5 @@ before, after = (features[str(settings[name]), 0] for name in ("none", "SampleQu
 print(diagnose(after, baseline=before))
 
 # %% [markdown]
-# No setting here was tuned on the new digits. To choose a weight, use [`sweep`](../does-it-help.md#choosing-a-weight) on validation data.
-# The regularizer does not help every model: see [the suite](../regularizer-suite.md#what-it-found).
+# No setting here was tuned on the new digits. To choose a weight, [sweep](../does-it-help.md#choosing-a-weight) it on
+# validation data. [Our suite](../regularizer-suite.md#what-it-found) shows where the regularizer did help.

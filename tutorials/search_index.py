@@ -31,7 +31,7 @@ images = torch.tensor(pixels).float().view(-1, 1, 28, 28)[rows] / 255
 gallery_labels, labels = torch.tensor(digits)[rows].split([GALLERY, QUERIES])
 
 model = timm.create_model("resnet18.a1_in1k", pretrained=PRETRAINED, num_classes=0)
-mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+mean, std = (torch.tensor(timm.data.resolve_model_data_config(model)[key]).view(3, 1, 1) for key in ("mean", "std"))
 batches = ((interpolate(batch, 64, mode="bilinear") - mean) / std for batch in images.split(100))
 features, _ = embed(model, batches)
 
@@ -68,7 +68,7 @@ fixed, broken = torch.where(after & ~before)[0], torch.where(before & ~after)[0]
 print(f"{len(fixed)} queries fixed, {len(broken)} broken")
 
 shown = torch.cat([fixed[:3], broken[:3]])
-_, panels = plt.subplots(1, 3, figsize=(7, 4), width_ratios=[1, 5, 5], layout="constrained")
+panels = plt.figure(figsize=(7, 4), layout="constrained").subplots(1, 3, width_ratios=[1, 5, 5])
 columns = {"query": GALLERY + shown[:, None]} | {name: nearest[name][shown] for name in ("unit length", "Uniformizer")}
 for panel, (name, found) in zip(panels, columns.items(), strict=True):
     wrong = torch.tensor(digits)[rows[found]] != labels[shown, None]

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from common import data
 from common.harness import Options
+
+Loaded = TypeVar("Loaded")
 
 
 def present(names: Iterable[str], options: Options, **shape: Any) -> dict[str, data.Data]:
@@ -15,7 +17,7 @@ def present(names: Iterable[str], options: Options, **shape: Any) -> dict[str, d
     return {name: loaded for name, loaded in found.items() if loaded is not None}
 
 
-def try_loading(name: str, options: Options, load: Callable[[Path | None], data.Data]) -> data.Data | None:
+def try_loading(name: str, options: Options, load: Callable[[Path | None], Loaded]) -> Loaded | None:
     try:
         return load(options.data)
     except data.DataMissing as error:

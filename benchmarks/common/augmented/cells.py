@@ -56,7 +56,7 @@ def recipe_cells(options: Options) -> Iterator[Cell]:
     peers = {name: changes | scale for name, changes in PEERS.items()}
     for name, settings, others in ((OMNIGLOT, omniglot, {}), (MINI_IMAGENET, mini_imagenet, peers)):
         for images in present([settings.dataset], options, size=settings.side).values():
-            variants = CONTROLS | {OURS: {}} | others
+            variants: Variants = CONTROLS | {OURS: {}} | others
             yield _cell(name + suffix, images, settings, variants, baselines=dict.fromkeys(others, OURS))
 
     for role, loaders in ((TUNING, kinds.TUNING), (HELD_OUT, {} if options.validate else kinds.HELD_OUT)):

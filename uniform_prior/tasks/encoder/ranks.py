@@ -26,7 +26,12 @@ def join_ranks(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)  # NCCL sends objects through the current one
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_leave_ranks)
+
+
+def _leave_ranks() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @torch.no_grad()
