@@ -12,7 +12,8 @@ from mkdocs.structure.pages import Page
 DOCS = Path(__file__).resolve().parent
 ROOT = DOCS.parent
 PAGES_OUTSIDE = {ROOT / "README.md": "index.md", ROOT / "CONTRIBUTING.md": "contributing.md"}
-RELATIVE_LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+(?=[)#])")
+# Code matches too, and first, so that `layers[0](x)` is not taken for a link.
+CODE_OR_LINK = re.compile(r"(`+).*?\1|(?<=\]\()(?!\w+:)(?P<link>[^)#\s]+)(?=[)#])", re.DOTALL)
 
 
 def on_config(config: MkDocsConfig) -> None:
@@ -24,7 +25,8 @@ def on_config(config: MkDocsConfig) -> None:
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     pages = [*PAGES_OUTSIDE, *DOCS.rglob("*.md")]
-    links = ((page, link) for page in pages for link in RELATIVE_LINK.findall(page.read_text(encoding="utf-8")))
+    found = ((page, each) for page in pages for each in CODE_OR_LINK.finditer(page.read_text(encoding="utf-8")))
+    links = ((page, each["link"]) for page, each in found if each["link"])
     for path in sorted({*PAGES_OUTSIDE, *(_target(page, link) for page, link in links)}):
         if path.is_file() and not path.is_relative_to(DOCS):
             if path.suffix in (".md", ".png"):
@@ -39,10 +41,12 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
         return markdown
     source, folder = Path(page.file.abs_src_path), Path(page.file.src_uri).parent
 
-    def on_site(link: re.Match[str]) -> str:
-        return Path(os.path.relpath(_address(_target(source, link[0])), folder)).as_posix()
+    def on_site(found: re.Match[str]) -> str:
+        if not found["link"]:
+            return found[0]
+        return Path(os.path.relpath(_address(_target(source, found["link"])), folder)).as_posix()
 
-    return RELATIVE_LINK.sub(on_site, markdown)
+    return CODE_OR_LINK.sub(on_site, markdown)
 
 
 def _target(page: Path, link: str) -> Path:

@@ -1,6 +1,7 @@
 import inspect
 import pkgutil
 import re
+import runpy
 import shlex
 from importlib import import_module
 
@@ -49,6 +50,19 @@ def test_links_lead_to_files_and_sections(page):
         target = page.parent / path if path else page
         assert target.exists()
         assert not section or section in sections_of(target)
+
+
+def test_the_site_moves_links_and_leaves_code_alone():
+    from mkdocs.config.defaults import MkDocsConfig
+    from mkdocs.structure.files import File
+    from mkdocs.structure.pages import Page
+
+    file = File("index.md", None, "site", use_directory_urls=False)
+    file.abs_src_path = str(ROOT / "README.md")
+    rewrite = runpy.run_path(ROOT / "docs" / "site_hooks.py")["on_page_markdown"]
+    code = " `layers[0](x)`\n\n```python\nmodel[:2](x)  # `one`\n```\n"
+    moved = rewrite(f"[`a`](docs/api.md#b){code}[c](LICENSE)", Page(None, file, MkDocsConfig()))
+    assert moved == f"[`a`](api.md#b){code}[c](repository/LICENSE.md)"
 
 
 def sections_of(page):
