@@ -25,10 +25,12 @@ STEPS, TASKS = 400, 2000
 # %% [markdown]
 # ## Make the folders
 #
-# Real MNIST digits stand in for your files. `unlabelled` is flat. `examples` and `new` have a folder for each class.
+# Real MNIST digits stand in for your files. `examples` has a folder for each class. `unlabelled` and `new` are flat.
+# Each file's name starts with its digit, which serves only to check the answers.
 
 # %%
 torch.manual_seed(0)
+NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 pixels, digits = mnist_data()  # sorted by digit, 500 of each
 examples = [row for row in range(5000) if row % 500 < 5]
 others = [row for row in torch.randperm(5000).tolist() if row not in examples]
@@ -36,9 +38,9 @@ temporary = TemporaryDirectory()
 root = Path(temporary.name)
 for part, rows in {"examples": examples, "new": others[:NEW], "unlabelled": others[-UNLABELLED:]}.items():
     for row in rows:
-        folder = root / part / ("" if part == "unlabelled" else str(digits[row]))
+        folder = root / part / (NAMES[digits[row]] if part == "examples" else "")
         folder.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels[row].reshape(28, 28).astype("uint8")).save(folder / f"{row}.png")
+        Image.fromarray(pixels[row].reshape(28, 28).astype("uint8")).save(folder / f"{digits[row]}-{row}.png")
 
 # %% [markdown]
 # ## Look at the views
@@ -61,18 +63,20 @@ plt.show()
 
 # %%
 encoder = train_encoder(unlabelled, steps=STEPS, augment=augment)
-support, new = (ImageFiles(sorted((root / part).iterdir()), labels=range(10)) for part in ("examples", "new"))
+support, new = ImageFiles.from_class_folders(root / "examples"), ImageFiles(root / "new")
 classifier = NearestMean().fit(*embed(encoder, support))
-features, labels = embed(encoder, new)
-print(f"Accuracy: {classifier.predict(features).eq(labels).float().mean():.1%}")
+predicted = classifier.predict(embed(encoder, new)[0])
+for path, label in zip(new.paths[::200], predicted[::200], strict=True):
+    print(f"{path.name} shows a {support.classes[label]}")
 
 # %% [markdown]
 # ## Did training help?
 #
-# That was one draw of examples. `few_shot` averages over many. Always score two controls too: the raw pixels, and the
+# `few_shot` averages the accuracy over many draws of examples. Always score two controls too: the raw pixels, and the
 # same encoder without training.
 
 # %% alt="Accuracy against the number of examples of each digit, for the three kinds of features"
+labels = torch.tensor([int(path.name[0]) for path in new.paths])
 untrained = train_encoder(unlabelled, steps=0, augment=augment)
 shots, curves = [1, 2, 5, 10], {}
 plt.figure(figsize=(6, 3), layout="constrained")

@@ -20,7 +20,8 @@ STEPS = 1500
 # %% [markdown]
 # ## Train a classifier
 #
-# Nothing here is special. Any classifier that ends in a linear layer will do.
+# Nothing here is special. Any classifier that ends in a linear layer will do. For a pretrained one and two folders of
+# images, see [timm_adapt_head.py](../../integrations/timm_adapt_head.py).
 
 # %%
 torch.manual_seed(0)

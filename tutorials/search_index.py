@@ -21,6 +21,8 @@ PRETRAINED = True
 # %% [markdown]
 # ## Embed the images
 #
+# For texts, it is `embed(sentence_transformer, texts)`, and the rest stays the same.
+#
 # The *gallery* is what we search. The queries are other images. Labels serve only to score the results.
 
 # %%

@@ -91,3 +91,8 @@ def test_a_sentence_transformer_takes_texts_or_their_tokens(tmp_path):
     model.prompts, model.default_prompt_name = {"query": "a "}, "query"
     with pytest.raises(ValueError, match=r"model\.encode"):
         embed(model, [POSITIVES])
+
+
+def test_a_sentence_model_takes_one_flat_list_of_texts(tmp_path):
+    model, texts = sentence_model(tmp_path), list(POSITIVES) * 70
+    torch.testing.assert_close(embed(model, texts)[0], model.encode(texts, convert_to_tensor=True))

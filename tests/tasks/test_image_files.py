@@ -215,6 +215,31 @@ def test_loaders_pickles_and_embed_agree(tmp_path):
     assert_same(embed(nn.Flatten(), Subset(images, [3]))[0], features[3:4])
 
 
+def test_class_folders_give_labels_and_names_whatever_else_lies_there(tmp_path):
+    files = {"dog/1.png": flat(30), "cat/deep/1.png": flat(10), "cat 2/1.png": flat(20)}
+    write_files(tmp_path, files | dict.fromkeys(JUNK, flat(99)))
+    images = ImageFiles.from_class_folders(tmp_path, 8)
+    assert images.classes == ["cat", "cat 2", "dog"]
+    assert [(levels([image])[0], label) for image, label in images] == [(10, 0), (20, 1), (30, 2)]
+
+    numbered = ImageFiles.from_class_folders(str(tmp_path), classes=["dog", "ant", "cat 2", "cat"])
+    assert [label for _, label in numbered] == [3, 2, 0]
+    assert pickle.loads(pickle.dumps(numbered)).classes == ["dog", "ant", "cat 2", "cat"]
+
+
+def test_class_folders_name_what_has_no_class(tmp_path):
+    write_files(tmp_path, {"cat/1.png": flat(10), "dog/1.png": flat(20)})
+    with pytest.raises(ValueError, match="'dog', which classes lacks"):
+        ImageFiles.from_class_folders(tmp_path, classes=["cat"])
+    with pytest.raises(ValueError, match="different names"):
+        ImageFiles.from_class_folders(tmp_path, classes=["cat", "dog", "cat"])
+    with pytest.raises(ValueError, match="holds no folders"):
+        ImageFiles.from_class_folders(tmp_path / "cat")
+    write_files(tmp_path, {"loose.png": flat(30)})
+    with pytest.warns(UserWarning, match=r"in no class's folder.*loose\.png"):
+        assert len(ImageFiles.from_class_folders(tmp_path)) == 2
+
+
 def test_the_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_page("docs/image-files.md")

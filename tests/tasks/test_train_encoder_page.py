@@ -24,6 +24,6 @@ def test_the_page_runs_and_its_classifier_is_right(tmp_path, monkeypatch):
     names = {}
     for block in code_blocks(ROOT / "docs/train-encoder.md", "python"):
         exec(block.replace("steps=1500", "steps=2"), names)
-    assert names["predicted"].tolist() == [int("zigzag" in path.name) for path in names["queries"].paths]
+    assert names["names"] == ["zigzag" if "zigzag" in path.name else "loop" for path in names["queries"].paths]
     assert_same_state(names["restored"], names["encoder"])
     assert (tmp_path / "views.png").exists()

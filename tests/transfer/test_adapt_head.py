@@ -320,3 +320,13 @@ def test_a_hook_that_changes_the_logits_is_refused(world):
     head.register_forward_hook(lambda layer, inputs, logits: logits.index_fill(1, torch.tensor([0]), -1e4))
     with pytest.raises(TypeError, match="perhaps in a hook"):
         adapt_head(head, rows, rows)
+
+
+@pytest.mark.parametrize(("classes", "advised"), [(4, False), (2, True)])
+def test_the_report_points_out_classes_that_are_never_predicted(classes, advised):
+    head = torch.nn.Linear(16, 4, bias=False)
+    torch.nn.init.eye_(head.weight)
+    source, target = (8 * torch.eye(16)[torch.arange(400) % count] + torch.randn(400, 16) for count in (4, classes))
+    report = adapt_head(head, source, target + 2 * (torch.arange(16) > 7)).report
+    assert report.action == "adapted"
+    assert ("almost never predicted: 2 of 4" in str(report)) == advised

@@ -15,7 +15,7 @@ from uniform_prior.features.rows import label_tensor
 from uniform_prior.features.sequences import Sequences
 
 _LABEL_KEYS = ("labels", "label", "label_ids", "target", "targets")
-_IMAGES_A_BATCH = 64
+_ITEMS_A_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,9 @@ class Batch:
 
 
 def in_batches(data: Any) -> Any:
-    """A loader for a data set of single grey or RGB images. All else comes back as it is: its items may be batches."""
+    """Batches single texts, and single grey or RGB images. All else comes back as it is: its items may be batches."""
+    if isinstance(data, list | tuple) and data and all(isinstance(item, str) for item in data):
+        return [list(data[start : start + _ITEMS_A_BATCH]) for start in range(0, len(data), _ITEMS_A_BATCH)]
     if not isinstance(data, Dataset) or isinstance(data, IterableDataset) or not isinstance(data, Sized):
         return data
     if not len(data):
@@ -104,7 +106,7 @@ def in_batches(data: Any) -> Any:
         item = data[0]
     image = item[0] if isinstance(item, tuple | list) and item else item
     is_image = isinstance(image, Tensor) and image.is_floating_point() and image.dim() == 3 and len(image) in (1, 3)
-    return DataLoader(data, _IMAGES_A_BATCH) if is_image else data
+    return DataLoader(data, _ITEMS_A_BATCH) if is_image else data
 
 
 def _inputs_and_labels(batch: Sequence[Any]) -> tuple[Any, Any]:

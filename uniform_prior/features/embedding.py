@@ -33,7 +33,7 @@ def embed(
     Args:
         model: Any module.
         batches: Tensors, `(inputs, labels)` pairs, or dicts as Transformers collates them. Padding is left out, and
-            a packed batch gives one row a text. A `SentenceTransformer` also takes lists of texts. A `Dataset` of
+            a packed batch gives one row a text. A `SentenceTransformer` also takes a list of texts. A `Dataset` of
             single images, such as `ImageFiles`, is batched here.
         layer: The part of the model whose features are wanted, as for `UniformityRegularizer`. The default is the
             model's output.

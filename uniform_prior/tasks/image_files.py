@@ -3,7 +3,7 @@
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 from uniform_prior._checks import is_count, require
 from uniform_prior._progress import with_progress
 from uniform_prior.tasks.decoding import opened, pillow, read_file, stores_colour
-from uniform_prior.tasks.image_paths import as_entries, find_images
+from uniform_prior.tasks.image_paths import as_entries, find_class_folders, find_images
 
 
 class ImageFiles(Dataset[Any]):
@@ -36,6 +36,7 @@ class ImageFiles(Dataset[Any]):
         paths: The file of each item.
         size: (height, width).
         channels: 1 or 3.
+        classes: The name of each label, after `from_class_folders`. Otherwise empty.
 
     Examples:
         >>> from PIL import Image
@@ -47,6 +48,8 @@ class ImageFiles(Dataset[Any]):
         >>> images.paths[0].name, label, image.shape, image[:, 0, 0]
         ('apple.png', 3, torch.Size([3, 16, 16]), tensor([1., 0., 0.]))
     """
+
+    classes: Sequence[str] = ()
 
     def __init__(
         self,
@@ -75,6 +78,35 @@ class ImageFiles(Dataset[Any]):
         self._directory = os.getcwd()  # relative paths outlive a change of directory
         self.size = int(sides[0]), int(sides[1])
         self.channels = int(channels or self._stored_channels())
+
+    @classmethod
+    def from_class_folders(
+        cls,
+        folder: str | os.PathLike[str],
+        size: int | tuple[int, int] = 28,
+        *,
+        channels: int | None = None,
+        classes: Iterable[str] | None = None,
+    ) -> "ImageFiles":
+        """Labelled images, from a folder that holds one folder a class. `images.classes[label]` is a label's name.
+
+        Args:
+            folder: Its folders' names are the classes.
+            size: As for `ImageFiles`.
+            channels: As for `ImageFiles`.
+            classes: All names, in the order of their labels. The default is the folders' sorted names. Pass another
+                set's `classes` to get the same labels, even if some classes are missing here.
+        """
+        found = find_class_folders(folder)
+        names = found if classes is None else list(classes)
+        labels = {name: label for label, name in enumerate(names)}
+        require(len(labels) == len(names), "classes", classes, "a list of different names")
+        if unknown := [name for name in found if name not in labels]:
+            raise ValueError(f"{folder} holds the folder {unknown[0]!r}, which classes lacks. Add it, or move it away.")
+        paths = [Path(folder, name) for name in found]
+        images = cls(paths, size, channels=channels, labels=[labels[name] for name in found])
+        images.classes = names
+        return images
 
     @cached_property
     def paths(self) -> list[Path]:
@@ -120,7 +152,8 @@ def _one_for_each(labels: Any, paths: object, count: int) -> list[Any]:
     if others := [label for label in listed if not hasattr(label, "__index__")]:
         raise TypeError(
             f"labels must be integers, as NearestMean needs them, but one is {others[0]!r}. Keep a list of the names, "
-            "pass [names.index(name) for name in labels], and look up names[label] afterwards."
+            "pass [names.index(name) for name in labels], and look up names[label] afterwards. "
+            "ImageFiles.from_class_folders does that for folders."
         )
     return listed
 

@@ -66,6 +66,23 @@ def find_images(entries: list[Any]) -> list[tuple[str, int]]:
     return sorted(found, key=lambda image: os.path.normcase(image[0]).split(os.sep))
 
 
+def find_class_folders(folder: str | os.PathLike[str]) -> list[str]:
+    """The sorted names of the folders in `folder`, without those that file managers add."""
+    with os.scandir(os.path.expanduser(folder)) as listing:
+        entries = [entry for entry in listing if not _is_junk(entry.name)]
+    names = sorted(entry.name for entry in entries if os.path.isdir(entry))
+    if not names:
+        raise ValueError(
+            f"{folder} holds no folders. Give each class a folder of its own in it, or read images without labels "
+            "with ImageFiles(folder)."
+        )
+    if loose := sorted(entry.path for entry in entries if _IMAGE.search(entry.name) and not os.path.isdir(entry)):
+        warnings.warn(
+            f"Leaving out {len(loose):,} images that are in no class's folder, such as {loose[0]}.", stacklevel=3
+        )
+    return names
+
+
 def _images_in(folders: list[tuple[str, int]], *, besides: set[str]) -> list[tuple[str, int]]:
     """A file counts once, for its innermost folder: `rglob("*")` lists folders together with their contents."""
     owners = {

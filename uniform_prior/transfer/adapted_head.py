@@ -17,6 +17,7 @@ from uniform_prior.transfer.fitted import FittedModule
 from uniform_prior.transfer.heads import per_class
 
 MIN_TARGET_ROWS, MIN_CLASS_ROWS = 32, 3
+_RARE = 0.1  # of an even share
 
 
 class Outcome(IntEnum):
@@ -78,7 +79,17 @@ class Report:
         shift = "not measured" if math.isnan(self.shift) else f"{self.shift:.2f}"
         return (
             f"The head is {self.action}. {self.reason}\n"
-            f"Shift: {shift}\nClass shares: {mix}\nPredictions changed: {self.changed:.1%}"
+            f"Shift: {shift}\nClass shares: {mix}\nPredictions changed: {self.changed:.1%}{self._advice()}"
+        )
+
+    def _advice(self) -> str:
+        classes = len(self.class_shares)
+        rare = sum(share * classes < _RARE for share in self.class_shares)
+        if self.action != "adapted" or rare < max(1, classes / 5):
+            return ""
+        return (
+            f"\nClasses almost never predicted: {rare:,} of {classes:,}. If they do occur, the head misreads them and "
+            "may be no better than the old one. Pass class_shares if you know the mix."
         )
 
 
