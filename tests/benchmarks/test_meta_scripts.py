@@ -38,10 +38,10 @@ def test_fewshot_claims_only_gains_that_the_paper_shows():
     assert all(gain > 0 for gain in gains.values() if gain is not None)
 
 
-def test_urt_trains_each_backbone_once_and_scores_every_domain(folder, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("common.meta.penalties.WEIGHT", 1e4)  # so that four steps show its effect
+def test_urt_trains_each_backbone_once_and_scores_every_domain(folder, tmp_path, capsys):
     own = small_data.write_collection(tmp_path / "my $ketches$", per_class=4, side=16)
     flags = ["--seen", "cifar_fs", str(own), "--unseen", "mnist", "--seeds", "2"]
+    flags += ["--weight", "1e4"]  # so that four steps show its effect
     results = smoke(meta_urt.BENCHMARK, folder, tmp_path / "out", *flags)
     stages = {stage for record in results.records for stage in record["stages"] if stage != "train"}
     assert len(stages) == 2

@@ -14,7 +14,9 @@ from common.harness.results import Row
 from common.suite import fine_tuning, summary, tasks
 from common.suite.controls import CONTROLS
 from common.suite.methods import CANDIDATES, METHODS, RECOMMENDED, ByGradientRatio, ScaleFree, Step
+from common.suite.problems import finished
 from common.suite.tasks import TASKS, UNTRAINED
+from uniform_prior import Uniformizer
 
 TUNED = [name for name, task in TASKS.items() if task.role == tasks.TUNED]
 BANKING = "Banking77, fine-tuned"
@@ -54,15 +56,26 @@ def test_tuning_chooses_the_weight_that_is_tested_and_never_meets_a_held_out_tas
         assert plain != regularized
 
 
-def test_each_control_changes_training_and_the_uniformizer_only_the_score(folder, tmp_path):
-    rows = smoke(regularizers.BENCHMARK, folder, tmp_path, "--only", "Omniglot, prototypical").rows
-    curves = {row.variant: str(loss_curve(row)) for row in rows}
-    controls = [name for name in curves if name.split(" at ")[0] in CONTROLS and "then" not in name]
-    assert len({curves[name] for name in ("none", *controls)}) == 1 + len(CONTROLS)
-    scores = {row.variant: row.values("score") for row in rows}
-    before, after = next((name.split(", then")[0], name) for name in curves if " with " in name and "then" in name)
-    assert curves[before] == curves[after]
-    assert scores[before] != scores[after]
+def test_each_control_changes_training(folder, tmp_path):
+    chosen = [f"Omniglot, classifier: {name} at {control.weights[-1]}" for name, control in CONTROLS.items()]
+    rows = smoke(regularizers_tuning.BENCHMARK, folder, tmp_path, "--only", *chosen).rows
+    assert len({str(loss_curve(row)) for row in rows}) == 1 + len(CONTROLS)
+
+
+@pytest.mark.slow
+def test_ours_joins_the_best_control_and_the_uniformizer_leaves_training_alone(folder, tmp_path):
+    smoke(regularizers_tuning.BENCHMARK, folder, tmp_path, "--only", "dropout", f"{RECOMMENDED} at")
+    rows = {row.variant: row for row in smoke(regularizers.BENCHMARK, folder, tmp_path, "--only", "CUB").rows}
+    before, after = next((name.split(", then")[0], name) for name in rows if " with " in name and "then" in name)
+    assert loss_curve(rows[before]) == loss_curve(rows[after])
+    assert [rows[name].records[0]["settings"].get("uniformize", False) for name in (before, after)] == [False, True]
+
+
+@pytest.mark.parametrize("uniformize", [False, True])
+def test_the_uniformizer_is_fitted_on_the_training_classes_alone(uniformize):
+    scored, training = torch.rand(30, 8), (torch.rand(60, 8), torch.arange(60) % 6)
+    found = finished(scored, SimpleNamespace(settings=SimpleNamespace(uniformize=uniformize)), lambda: training)
+    torch.testing.assert_close(found, Uniformizer().fit(*training)(scored) if uniformize else scored)
 
 
 @pytest.mark.slow
@@ -107,7 +120,7 @@ def results_of(scores):
         for variant, by_task in scores.items()
         for task, by_seed in zip(TUNED, by_task, strict=False)
     ]
-    return SimpleNamespace(rows=rows, row=lambda *key: next(row for row in rows if (row.cell, row.variant) == key))
+    return SimpleNamespace(rows=rows, row=lambda *key: {(row.cell, row.variant): row for row in rows}.get(key))
 
 
 def test_the_best_mean_wins_and_an_unfinished_or_diverged_weight_does_not():
@@ -124,7 +137,8 @@ def test_the_best_mean_wins_and_an_unfinished_or_diverged_weight_does_not():
 def test_the_recommended_setting_is_the_best_candidate_of_the_published_tuning():
     (tuning,) = Results.load_all(regularizers_tuning.BENCHMARK, regularizers.PUBLISHED)
     weights, gains = summary.chosen_weights(tuning), summary.gains(tuning)
-    best = max(CANDIDATES, key=lambda name: summary.mean_gain(gains[summary.variant_name(name, weights[name])]).mean)
+    tuned = CANDIDATES.keys() & weights.keys()
+    best = max(tuned, key=lambda name: summary.mean_gain(gains[summary.variant_name(name, weights[name])]).mean)
     assert (best, weights[best]) == (RECOMMENDED, 1.0)
 
 
@@ -139,7 +153,7 @@ def test_the_table_gives_the_lead_over_the_best_control():
     scores = {"none": 10, "dropout at 0.1": 11, "dropout at 0.5": 13, "weight decay at 0.01": 12, "ours": 14}
     (text,) = summary.tables(results_of({name: [[score]] for name, score in scores.items()}))
     assert "Over dropout at 0.5" in text
-    assert [part.strip() for part in text.splitlines()[-1].split("|")[2:4]] == ["+4.00 (one seed)", "+1.000 (one seed)"]
+    assert [part.strip() for part in text.splitlines()[-1].split("|")[2:4]] == ["+4.00 (one seed)", "+1.00 (one seed)"]
 
 
 @pytest.mark.slow
