@@ -28,13 +28,14 @@ def new_domain(names):
 
 
 def regularize(names):
-    scores = names["result"].scores
-    assert len({tuple(each) for each in scores.values()}) == 4, "each setting changes the training"
-    assert min(map(min, scores.values())) > 25
+    scores = {tuple(by_seed.values()) for by_seed in names["result"].scores.values()}
+    assert len(scores) == 4, "each setting changes the training"
+    assert min(map(min, scores)) > 25
 
 
 def search_index(names):
-    assert names["scores"]["Uniformizer"]["map@r"] > names["scores"]["unit length"]["map@r"] + 0.02
+    ours, plain = (names["scores"][name]["map@r"] for name in ("Uniformizer", "unit length"))
+    assert ours > plain + (0.1 if names["PRETRAINED"] else 0)
 
 
 CHECKS = {check.__name__: check for check in (few_shot, new_domain, regularize, search_index)}

@@ -67,7 +67,7 @@ support, new = ImageFiles.from_class_folders(root / "examples"), ImageFiles(root
 classifier = NearestMean().fit(*embed(encoder, support))
 predicted = classifier.predict(embed(encoder, new)[0])
 for path, label in zip(new.paths[::200], predicted[::200], strict=True):
-    print(f"{path.name} shows a {support.classes[label]}")
+    print(f"{path.name}: {support.classes[label]}")
 
 # %% [markdown]
 # ## Did training help?

@@ -186,7 +186,8 @@ def test_a_forgotten_regularizer_holds_nothing(model):
 
 
 @pytest.mark.parametrize("use", ["called", "never called", "never back-propagated", "validated"])
-def test_memory_is_flat_over_10000_steps(use):
+@pytest.mark.parametrize("steps", [2000, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_memory_is_flat(use, steps):
     layer = nn.Linear(2, 2).train(use != "validated")
     reg = regularizer(layer)
     inputs = torch.ones(2, 2)
@@ -201,14 +202,14 @@ def test_memory_is_flat_over_10000_steps(use):
 
     run(200)
     tensors = live_tensors()
-    run(8800)
+    run(steps - 1200)
     tracemalloc.start()  # slow, so only for the last steps
     run(200)
     memory, _ = tracemalloc.get_traced_memory()
     run(800)
     growth = tracemalloc.get_traced_memory()[0] - memory
     tracemalloc.stop()
-    assert live_tensors() == tensors
+    assert live_tensors() <= tensors  # earlier tests' tensors may go meanwhile
     assert growth < 32 * 800  # less than the smallest object a step
 
 

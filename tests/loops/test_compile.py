@@ -37,7 +37,7 @@ def trained(wrap, steps=6, device="cpu", **options):
     [
         ("eager", "cpu"),
         ("aot_eager", "cpu"),
-        ("inductor", "cpu"),
+        pytest.param("inductor", "cpu", marks=pytest.mark.slow),
         pytest.param("inductor", "cuda", marks=pytest.mark.cuda),
     ],
 )

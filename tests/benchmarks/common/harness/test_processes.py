@@ -60,6 +60,7 @@ def test_workers_share_the_runs_and_one_takes_over_from_a_killed_one(tmp_path, e
     assert outcome(tmp_path) == expected
 
 
+@pytest.mark.slow
 def test_workers_end_with_their_parent(tmp_path):
     killed = launch(tmp_path, "--workers", "2", "--meet", "2", "--steps", "1000000000", TOY_KILL_AT="0 0 0")
     assert killed.returncode == -signal.SIGKILL
