@@ -10,7 +10,7 @@ from support import ROOT
 
 NAMES = sorted(script.stem for script in (ROOT / "tutorials").glob("*.py"))
 SHORT = {
-    "few_shot": {"UNLABELLED": 500, "NEW": 300, "STEPS": 25, "TASKS": 50},
+    "few_shot": {"UNLABELLED": 500, "NEW": 450, "STEPS": 25, "TASKS": 50},
     "new_domain": {"STEPS": 300},
     "regularize": {"STEPS": 40, "SEEDS": 2},
     "search_index": {"GALLERY": 400, "QUERIES": 100, "PRETRAINED": False},

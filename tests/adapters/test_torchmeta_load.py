@@ -111,7 +111,8 @@ if __name__ == "__main__":  # the worker runs none of this
 """
 
 
-@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_workers_load_by_themselves_after_a_failed_import_and_an_opened_file(folder, tmp_path, method):
     program = tmp_path / "late_load.py"
     program.write_text(LATE_LOAD)

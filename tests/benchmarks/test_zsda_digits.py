@@ -94,6 +94,7 @@ def test_subsets_depend_on_the_seed(folder):
     assert not torch.equal(first.images, other.images)
 
 
+@pytest.mark.slow
 def test_real_digits_transfer_after_a_few_steps(real_data, tmp_path):
     [row] = smoke(BENCHMARK, real_data, tmp_path, "--only", "LeNet MNIST->USPS: none").rows
     assert [each["label"] for each in row.records[0]["data"]] == ["MNIST", "USPS"]

@@ -49,6 +49,7 @@ def test_training_goes_on_bit_for_bit(checkpointed):
     assert_identical(trained(True), trained(False))
 
 
+@pytest.mark.slow
 def test_a_compiled_model_gives_the_same():
     torch.compiler.reset()
     model = Net()

@@ -205,11 +205,13 @@ def test_memory_is_flat(use, steps):
     run(steps - 1200)
     tracemalloc.start()  # slow, so only for the last steps
     run(200)
+    gc.collect()  # also empties Python's free lists
     memory, _ = tracemalloc.get_traced_memory()
     run(800)
+    gc.collect()
     growth = tracemalloc.get_traced_memory()[0] - memory
     tracemalloc.stop()
-    assert live_tensors() <= tensors  # earlier tests' tensors may go meanwhile
+    assert live_tensors() <= tensors + 140 * (use == "called")  # the monitor collects 128 calls, then joins them
     assert growth < 32 * 800  # less than the smallest object a step
 
 

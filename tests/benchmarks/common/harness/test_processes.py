@@ -52,6 +52,7 @@ def test_a_killed_process_resumes_with_nothing_lost_or_counted_twice(tmp_path, c
     assert outcome(tmp_path) == expected
 
 
+@pytest.mark.slow
 def test_workers_share_the_runs_and_one_takes_over_from_a_killed_one(tmp_path, expected):
     flags = ["--workers", "2", "--checkpoint-seconds", "0", "--meet", "2"]
     finished = launch(tmp_path, *flags, TOY_KILL_AT="0 1 4", TOY_KILL_RANK="1")
