@@ -211,7 +211,7 @@ def test_memory_is_flat(use, steps):
     gc.collect()
     growth = tracemalloc.get_traced_memory()[0] - memory
     tracemalloc.stop()
-    assert live_tensors() <= tensors + 140 * (use == "called")  # the monitor collects 128 calls, then joins them
+    assert abs(live_tensors() - tensors) <= 140 * (use == "called")  # the monitor collects 128 calls, then joins them
     assert growth < 32 * 800  # less than the smallest object a step
 
 
