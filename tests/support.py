@@ -1,5 +1,6 @@
 """Small models and comparisons that the regularizer's tests share."""
 
+import pkgutil
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from uniform_prior import Adversarial, UniformityRegularizer
+from uniform_prior import Adversarial, UniformityRegularizer, adapters
 from uniform_prior._torch_private import CAN_READ_GRAPHS
 
 ROOT = Path(__file__).parent.parent
@@ -81,6 +82,11 @@ def run(*command, cwd=ROOT, env=None):
 def torchrun(script, *arguments, ranks=2):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     return run(*launcher, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", script, *arguments)
+
+
+def public_modules():
+    hosts = [f"adapters.{found.name}" for found in pkgutil.iter_modules(adapters.__path__) if found.name[0] != "_"]
+    return ["uniform_prior", *(f"uniform_prior.{part}" for part in ["evaluation", "tasks", *hosts])]
 
 
 def code_blocks(page, language):

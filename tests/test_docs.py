@@ -1,5 +1,4 @@
 import inspect
-import pkgutil
 import re
 import runpy
 import shlex
@@ -7,8 +6,7 @@ from importlib import import_module
 
 import pytest
 
-from support import ROOT, code_blocks, run, run_page
-from uniform_prior import adapters
+from support import ROOT, code_blocks, public_modules, run, run_page
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -72,9 +70,7 @@ def sections_of(page):
 
 
 def test_the_api_page_gives_every_public_name_with_its_defaults():
-    hosts = [f"adapters.{found.name}" for found in pkgutil.iter_modules(adapters.__path__) if found.name[0] != "_"]
-    parts = [f"uniform_prior.{name}" for name in ["evaluation", "tasks", *hosts]]
-    modules = map(import_module, ["uniform_prior", *parts])
+    modules = map(import_module, public_modules())
     page = " ".join((ROOT / "docs" / "api.md").read_text(encoding="utf-8").split())
     for module in modules:
         for name in module.__all__:

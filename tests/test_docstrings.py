@@ -8,12 +8,10 @@ from importlib import import_module
 
 import pytest
 
-from uniform_prior import adapters
+from support import public_modules
 
-HOSTS = [f"adapters.{found.name}" for found in pkgutil.iter_modules(adapters.__path__) if found.name[0] != "_"]
-MODULES = ["uniform_prior", *(f"uniform_prior.{part}" for part in ["evaluation", "tasks", *HOSTS])]
 # Names and not objects, since some adapters import their host on first use.
-PUBLIC = [f"{module}:{name}" for module in MODULES for name in import_module(module).__all__]
+PUBLIC = [f"{module}:{name}" for module in public_modules() for name in import_module(module).__all__]
 MEMBER_KINDS = (property, cached_property, classmethod, staticmethod)
 
 

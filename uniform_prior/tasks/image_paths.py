@@ -68,8 +68,7 @@ def find_images(entries: list[Any]) -> list[tuple[str, int]]:
 
 def find_class_folders(folder: str | os.PathLike[str]) -> list[str]:
     """The sorted names of the folders in `folder`, without those that file managers add."""
-    with os.scandir(os.path.expanduser(folder)) as listing:
-        entries = [entry for entry in listing if not _is_junk(entry.name)]
+    entries = _listed(os.path.expanduser(folder))
     names = sorted(entry.name for entry in entries if os.path.isdir(entry))
     if not names:
         raise ValueError(
@@ -99,13 +98,16 @@ def _walk(folder: str, above: tuple[PurePath, ...] = ()) -> Iterator[str]:
     real = PurePath(os.path.realpath(folder))
     if any(parent.is_relative_to(real) for parent in above):  # a link back to one of its own parents
         return
-    with os.scandir(folder) as listing:
-        entries = [entry for entry in listing if not _is_junk(entry.name)]
-    for entry in entries:
+    for entry in _listed(folder):
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # is_dir raises on a link to itself
             yield from _walk(entry.path, (*above, real))
         else:
             yield entry.path
+
+
+def _listed(folder: str) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as listing:
+        return [entry for entry in listing if not _is_junk(entry.name)]
 
 
 def _is_junk(name: str) -> bool:
