@@ -1,10 +1,11 @@
 """Does the search matter? Reptile on searched tasks against Reptile on random labels, in longer runs on Omniglot."""
 
+import argparse
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from common import data
 from common.divergent.classes import load_splits
@@ -24,12 +25,36 @@ class LongSettings(Settings):
     width: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class TrialSettings(LongSettings):
+    step_size: float = 1.0
+
+
+RANDOM: dict[str, Any] = {"method": "random labels"}
+NO_SEARCH: dict[str, Any] = {"method": "search", "quality": False, "search_steps": 0}
+SHORT_SEARCH: dict[str, Any] = {"method": "search", "quality": False, "search_steps": 5}
 VARIANTS: dict[str, dict[str, Any]] = {
-    "random labels": {"method": "random labels"},
+    "random labels": RANDOM,
     "search": {"method": "search"},
-    "no search": {"method": "search", "quality": False, "search_steps": 0},
+    "no search": NO_SEARCH,
     "random initialization": {},
 }
+TRIALS: dict[str, dict[str, Any]] = {
+    "random labels": RANDOM,
+    "random initialization": {},
+    "random initialization, zero head": {"method": "zero head"},
+    "no search": NO_SEARCH,
+    "random labels, 2 images a class": RANDOM | {"kept_shots": 2},
+    "no search, 2 images a class": NO_SEARCH | {"kept_shots": 2},
+    "random labels, 15 inner steps": RANDOM | {"inner_steps": 15},
+    "no search, 15 inner steps": NO_SEARCH | {"inner_steps": 15},
+    "random labels, step size 0.3": RANDOM | {"step_size": 0.3},
+    "no search, step size 0.3": NO_SEARCH | {"step_size": 0.3},
+    "no search, pool of 360": NO_SEARCH | {"pool_size": 360},
+    "5 search steps": SHORT_SEARCH,
+    "5 search steps, value weights": SHORT_SEARCH | {"quality": True},
+}
+_TRIAL_TASKS = 1000
 SCALES: dict[str, dict[str, int]] = {
     "smoke": {"width": 16, "tasks": 5, "evaluation_tasks": 1, "curve_tasks": 1, "evaluation_steps": 2},
     "cpu": {"width": 32, "tasks": 3000, "evaluation_tasks": 100, "curve_tasks": 15},
@@ -37,15 +62,21 @@ SCALES: dict[str, dict[str, int]] = {
 }
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--validate", action="store_true", help="try other settings, on the validation classes")
+
+
 def cells(options: Options) -> Iterator[Cell]:
-    chosen: dict[str, Any] = {"splits": "test", "queries": 10} | SCALES[options.scale]
-    settings = LongSettings(**asdict(PROTOCOLS[OMNIGLOT]) | chosen)
+    chosen: dict[str, Any] = asdict(PROTOCOLS[OMNIGLOT]) | {"splits": "test", "queries": 10} | SCALES[options.scale]
+    settings = LongSettings(**chosen)
+    if options.validate:
+        settings = TrialSettings(**chosen | {"splits": "validate", "tasks": min(settings.tasks, _TRIAL_TASKS)})
     yield Cell(
-        name=f"{OMNIGLOT}, transductive",
-        stands_for=OMNIGLOT,
+        name=f"{OMNIGLOT}, transductive" + ", validation classes" * options.validate,
+        stands_for=None if options.validate else OMNIGLOT,
         data=[data.load("omniglot", options.data)],
         settings=settings,
-        variants=VARIANTS,
+        variants=TRIALS if options.validate else VARIANTS,
         departures=f"{settings.tasks:,} tasks and {settings.width} channels, where the paper has 500,000 and 64; "
         f"{settings.evaluation_tasks:,} evaluation tasks a seed, of 10 queries a class; validation classes held out; "
         "the search has the repairs of docs/divergent-search.md",
@@ -56,33 +87,40 @@ def run(run: Run[LongSettings]) -> dict[str, float]:
     settings, splits = run.settings, load_splits(run.data[0], run.settings)
     model = placed(reptile_network(settings.dataset, settings.side, settings.width), run.device)
     steps, watch = settings.tasks // META_BATCH, Stopwatch()
-    reptile = Reptile(model, inner_steps=settings.inner_steps, total_steps=steps, seed=run.seed)
+    step_size = settings.step_size if isinstance(settings, TrialSettings) else 1.0
+    reptile = Reptile(model, inner_steps=settings.inner_steps, step_size=step_size, total_steps=steps, seed=run.seed)
 
     def scores(classes: Tensor, tasks: int) -> dict[str, float]:
         tasks = 1 if run.dry_run else tasks
         return {f"{n}-shot": accuracy(reptile, classes, settings, shots=n, tasks=tasks, seed=run.seed) for n in (5, 1)}
 
+    def on_the_curve() -> dict[str, float]:
+        return scores(splits.curve, settings.curve_tasks) | {"seconds": watch.seconds}
+
     def step(index: int) -> Tensor:
         with watch:
             return reptile.step(batch_of(index))
 
-    if settings.method != "none":
+    if settings.method == "zero head":
+        nn.init.zeros_(list(model.parameters())[-2])
+    elif settings.method != "none":
         batch_of = meta_batches(settings, splits.train, model, run.seed)
         run.fit(
             step,
             steps=steps,
             state={"model": model, "reptile": reptile, "watch": watch},
-            monitor=lambda: scores(splits.curve, settings.curve_tasks) | {"seconds": watch.seconds},
+            monitor=None if settings.splits == "validate" else on_the_curve,
             evaluations=6,
             judged=False,  # the meta step size falls to 0, which flattens any curve
         )
-    return scores(splits.scored["test"], settings.evaluation_tasks) | {"seconds": watch.seconds}
+    scored = splits.scored["validation" if settings.splits == "validate" else "test"]
+    return scores(scored, settings.evaluation_tasks) | {"seconds": watch.seconds}
 
 
 def tables(results: Results) -> list[str]:
     columns = {"5-shot": "5-shot", "1-shot": "1-shot", "seconds": "Pre-training (processor s)"}
     lines = wide_table(results, results.rows, columns, compared=["5-shot", "1-shot"])
-    return [f"5-way accuracy on test characters, in percent ± s.d.:\n\n{lines}"]
+    return [f"5-way accuracy in percent ± s.d., on test characters unless the cell names others:\n\n{lines}"]
 
 
 BENCHMARK = Benchmark(
@@ -91,10 +129,11 @@ BENCHMARK = Benchmark(
     cells=cells,
     run=run,
     metrics={
-        "5-shot": "5-shot accuracy on test classes (%)",
-        "1-shot": "1-shot accuracy on test classes (%)",
+        "5-shot": "5-shot accuracy (%)",
+        "1-shot": "1-shot accuracy (%)",
         "seconds": "Processor time of pre-training (s)",
     },
+    add_arguments=add_arguments,
     tables=tables,
     plot=plot_curves,
     seeds={"smoke": 1, "cpu": 5, "paper": 5},

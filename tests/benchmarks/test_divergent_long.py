@@ -13,3 +13,11 @@ def test_variants_start_alike_learn_differently_and_are_timed(tmp_path):
     curves = [record["stages"]["train"]["curves"] for record in records]
     assert len({str(curve["loss"]) for curve in curves}) == 3
     assert all(curve["seconds"][0][1] == 0 < curve["seconds"][-1][1] for curve in curves)
+
+
+def test_trials_differ_from_each_other_and_never_score_a_test_class(tmp_path):
+    data, flags = small_data.write(tmp_path / "data", "omniglot"), ("--validate", "--only", ": random labels")
+    results = smoke(divergent_long.BENCHMARK, data, tmp_path / "out", *flags)
+    records = [row.records[0] for row in results.rows]
+    assert {record["settings"]["splits"] for record in records} == {"validate"}
+    assert len({str(record["stages"]["train"]["curves"]["loss"]) for record in records}) > 2

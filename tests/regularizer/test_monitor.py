@@ -45,6 +45,13 @@ def test_features_that_move_away_warn_once():
     assert (stats["distance_to_prior"], stats["distance_change"]) == pytest.approx((1.24, 0.18), abs=0.04)
 
 
+def test_dying_units_bring_no_advice_to_raise_the_weight():
+    with pytest.warns(UserWarning, match="dying") as caught:
+        stats = fed(lambda call: drifting(call) * (HALF * 3 if call >= 50 else 1), 400).stats()
+    assert len(caught) == 1
+    assert stats["distance_change"] > 0.5
+
+
 @pytest.mark.parametrize("ask", ["stats", "remove"])
 def test_reading_or_removing_warns_at_the_users_line_also_after_a_pickle(ask):
     reg = pickle.loads(pickle.dumps(fed(dying, 200, weight=0)))

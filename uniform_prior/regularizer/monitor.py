@@ -123,7 +123,10 @@ class Monitor:
         """Once of each trouble. Without a prior, only of dead units."""
         if not self._first_window.is_full():
             return
-        troubles = {"died": self._died(), "moved away": None if prior is None else self._moved_away(prior)}
+        troubles = {"died": self._died()}
+        # Dying units move the features away too, and the two remedies contradict each other.
+        if prior is not None and troubles["died"] is None:
+            troubles["moved away"] = self._moved_away(prior)
         for name, message in troubles.items():
             if message is not None and name not in self._warned:
                 self._warned.add(name)

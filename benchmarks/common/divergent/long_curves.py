@@ -7,12 +7,16 @@ from matplotlib.figure import Figure
 
 from common.divergent.settings import META_BATCH
 from common.harness import Results
+from common.harness.plots import plot
 
 
 def plot_curves(results: Results) -> Path:
+    rows = [row for row in results.rows if "seconds" in row.records[0]["stages"].get("train", {}).get("curves", {})]
+    if not rows:
+        return plot(results)
     figure = Figure(figsize=(9, 6.5), layout="constrained")
     panels = figure.subplots(2, 2, sharex="col", sharey="row")
-    for row in (row for row in results.rows if row.records[0]["stages"]):
+    for row in rows:
         curves = {
             name: np.array([record["stages"]["train"]["curves"][name] for record in row.records])
             for name in ("5-shot", "1-shot", "seconds")
@@ -28,6 +32,6 @@ def plot_curves(results: Results) -> Path:
     panels[1, 1].set_xlabel("Processor minutes of pre-training")
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.suptitle(f"Omniglot's validation characters, {results.scale} scale: mean and range over seeds")
-    figure.supxlabel(results.records[0]["command"], fontsize=7)
+    figure.supxlabel(rows[0].records[0]["command"], fontsize=7)
     figure.savefig(results.figure(), dpi=100)
     return results.figure()
