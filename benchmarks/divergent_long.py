@@ -51,7 +51,9 @@ TRIALS: dict[str, dict[str, Any]] = {
     "random labels, step size 0.3": RANDOM | {"step_size": 0.3},
     "no search, step size 0.3": NO_SEARCH | {"step_size": 0.3},
     "no search, pool of 360": NO_SEARCH | {"pool_size": 360},
+    "no search, pool of 1,440": NO_SEARCH | {"pool_size": 1440},
     "5 search steps": SHORT_SEARCH,
+    "5 search steps, pool of 360": SHORT_SEARCH | {"pool_size": 360},
     "5 search steps, value weights": SHORT_SEARCH | {"quality": True},
 }
 _TRIAL_TASKS = 1000
