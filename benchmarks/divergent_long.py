@@ -2,9 +2,10 @@
 
 import argparse
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from common import data
@@ -17,7 +18,7 @@ from common.divergent.settings import META_BATCH, OMNIGLOT, PROTOCOLS, Settings
 from common.harness import Benchmark, Cell, Options, Results, Run, main
 from common.harness.stopwatch import Stopwatch
 from common.harness.wide_table import wide_table
-from uniform_prior import Reptile
+from uniform_prior import Reptile, diagnose
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +57,8 @@ TRIALS: dict[str, dict[str, Any]] = {
     "5 search steps, pool of 360": SHORT_SEARCH | {"pool_size": 360},
     "5 search steps, value weights": SHORT_SEARCH | {"quality": True},
 }
+# The best trial and its controls, which alone go on to the test classes.
+CONFIRMED = ("random labels", "5 search steps, value weights", "no search", "random initialization, zero head")
 _TRIAL_TASKS = 1000
 SCALES: dict[str, dict[str, int]] = {
     "smoke": {"width": 16, "tasks": 5, "evaluation_tasks": 1, "curve_tasks": 1, "evaluation_steps": 2},
@@ -70,15 +73,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def cells(options: Options) -> Iterator[Cell]:
     chosen: dict[str, Any] = asdict(PROTOCOLS[OMNIGLOT]) | {"splits": "test", "queries": 10} | SCALES[options.scale]
-    settings = LongSettings(**chosen)
+    shorter = TrialSettings(**chosen | {"tasks": min(chosen["tasks"], _TRIAL_TASKS)})
+    omniglot = data.load("omniglot", options.data)
     if options.validate:
-        settings = TrialSettings(**chosen | {"splits": "validate", "tasks": min(settings.tasks, _TRIAL_TASKS)})
-    yield Cell(
-        name=f"{OMNIGLOT}, transductive" + ", validation classes" * options.validate,
-        stands_for=None if options.validate else OMNIGLOT,
-        data=[data.load("omniglot", options.data)],
+        yield _cell(", validation classes", omniglot, replace(shorter, splits="validate"), TRIALS)
+    else:
+        yield _cell("", omniglot, LongSettings(**chosen), VARIANTS)
+        yield _cell(", shorter", omniglot, shorter, {name: TRIALS[name] for name in CONFIRMED})
+
+
+def _cell(suffix: str, omniglot: data.Data, settings: LongSettings, variants: dict[str, dict[str, Any]]) -> Cell:
+    return Cell(
+        name=f"{OMNIGLOT}, transductive{suffix}",
+        stands_for=None if suffix else OMNIGLOT,
+        data=[omniglot],
         settings=settings,
-        variants=TRIALS if options.validate else VARIANTS,
+        variants=variants,
         departures=f"{settings.tasks:,} tasks and {settings.width} channels, where the paper has 500,000 and 64; "
         f"{settings.evaluation_tasks:,} evaluation tasks a seed, of 10 queries a class; validation classes held out; "
         "the search has the repairs of docs/divergent-search.md",
@@ -104,23 +114,25 @@ def run(run: Run[LongSettings]) -> dict[str, float]:
             return reptile.step(batch_of(index))
 
     if settings.method == "zero head":
-        nn.init.zeros_(list(model.parameters())[-2])
+        nn.init.zeros_(model[-1].get_parameter("weight"))
     elif settings.method != "none":
         batch_of = meta_batches(settings, splits.train, model, run.seed)
         run.fit(
             step,
             steps=steps,
             state={"model": model, "reptile": reptile, "watch": watch},
-            monitor=None if settings.splits == "validate" else on_the_curve,
+            monitor=None if isinstance(settings, TrialSettings) else on_the_curve,
             evaluations=6,
             judged=False,  # the meta step size falls to 0, which flattens any curve
         )
     scored = splits.scored["validation" if settings.splits == "validate" else "test"]
-    return scores(scored, settings.evaluation_tasks) | {"seconds": watch.seconds}
+    with torch.no_grad():
+        rank = diagnose(model[:-1](scored[:, :10].flatten(0, 1).to(run.device) / 255)).effective_rank
+    return scores(scored, settings.evaluation_tasks) | {"seconds": watch.seconds, "rank": rank}
 
 
 def tables(results: Results) -> list[str]:
-    columns = {"5-shot": "5-shot", "1-shot": "1-shot", "seconds": "Pre-training (processor s)"}
+    columns = {"5-shot": "5-shot", "1-shot": "1-shot", "rank": "Effective rank", "seconds": "Processor s"}
     lines = wide_table(results, results.rows, columns, compared=["5-shot", "1-shot"])
     return [f"5-way accuracy in percent ± s.d., on test characters unless the cell names others:\n\n{lines}"]
 
@@ -134,6 +146,7 @@ BENCHMARK = Benchmark(
         "5-shot": "5-shot accuracy (%)",
         "1-shot": "1-shot accuracy (%)",
         "seconds": "Processor time of pre-training (s)",
+        "rank": "Effective rank of the scored classes' features",
     },
     add_arguments=add_arguments,
     tables=tables,

@@ -25,7 +25,7 @@ def reptile_network(dataset: str, side: int, width: int | None = None) -> nn.Seq
     return network
 
 
-def placed(network: nn.Module, device: torch.device) -> nn.Module:
+def placed(network: nn.Sequential, device: torch.device) -> nn.Sequential:
     """Channels last is faster on a CPU."""
     layout = torch.channels_last if device.type == "cpu" else torch.contiguous_format
     return network.to(device, memory_format=layout)  # type: ignore[call-overload]
