@@ -34,10 +34,11 @@ class TrialSettings(LongSettings):
 RANDOM: dict[str, Any] = {"method": "random labels"}
 NO_SEARCH: dict[str, Any] = {"method": "search", "quality": False, "search_steps": 0}
 SHORT_SEARCH: dict[str, Any] = {"method": "search", "quality": False, "search_steps": 5}
+BEST_TRIAL = "5 search steps, value weights"
 VARIANTS: dict[str, dict[str, Any]] = {
     "random labels": RANDOM,
     "search": {"method": "search"},
-    "no search": NO_SEARCH,
+    BEST_TRIAL: SHORT_SEARCH | {"quality": True},
     "random initialization": {},
 }
 TRIALS: dict[str, dict[str, Any]] = {
@@ -55,10 +56,10 @@ TRIALS: dict[str, dict[str, Any]] = {
     "no search, pool of 1,440": NO_SEARCH | {"pool_size": 1440},
     "5 search steps": SHORT_SEARCH,
     "5 search steps, pool of 360": SHORT_SEARCH | {"pool_size": 360},
-    "5 search steps, value weights": SHORT_SEARCH | {"quality": True},
+    BEST_TRIAL: VARIANTS[BEST_TRIAL],
 }
 # The best trial and its controls, which alone go on to the test classes.
-CONFIRMED = ("random labels", "5 search steps, value weights", "no search", "random initialization, zero head")
+CONFIRMED = ("random labels", BEST_TRIAL, "no search", "random initialization, zero head")
 _TRIAL_TASKS = 1000
 SCALES: dict[str, dict[str, int]] = {
     "smoke": {"width": 16, "tasks": 5, "evaluation_tasks": 1, "curve_tasks": 1, "evaluation_steps": 2},

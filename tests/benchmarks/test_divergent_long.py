@@ -8,7 +8,7 @@ def test_variants_start_alike_learn_differently_and_are_timed(tmp_path):
         data = small_data.write(tmp_path / "data", "omniglot")
         results = smoke(divergent_long.BENCHMARK, data, tmp_path / "out", "--only", "transductive:", "zero head")
     weights = started["Omniglot, transductive"]
-    assert set(weights) == {"random labels", "search", "no search"}
+    assert set(weights) == {"random labels", "search", "5 search steps, value weights"}
     assert len(set(weights.values())) == 1
     records = [row.records[0] for row in results.rows if row.variant in weights and "shorter" not in row.cell]
     curves = [record["stages"]["train"]["curves"] for record in records]

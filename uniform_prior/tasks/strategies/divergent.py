@@ -35,9 +35,9 @@ _DIVERGED = Rejection("the teacher's output became NaN", "Lower teacher_lr.")
 class DivergentSearch(SearchSettings, Strategy):
     """The default task strategy: it searches for labels that the model cannot yet predict, but can learn.
 
-    Use it when you know no change that keeps an image's class. It is slow on a CPU, and may find no task for a model
-    without batch norm. The method and the equations' numbers are from *Divergent Search for Few-Shot Image
-    Classification*.
+    It is for images of which you know no change that keeps the class. Compare it with `RandomLabels`, which did about
+    as well in our runs. It is slow on a CPU, and may find no task for a model without batch norm. The method and the
+    equations' numbers are from *Divergent Search for Few-Shot Image Classification*.
 
     A *teacher*, which is a mutated copy of the model, labels a pool of images. It learns to evade the *index*, a linear
     head on the model's own features. A *robustness copy* of the model tries to learn the same labels. A task's value
