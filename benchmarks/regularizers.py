@@ -9,7 +9,7 @@ from common.harness import Benchmark, Cell, Options, Results, main
 from common.own_weight import add_weight_argument
 from common.suite import summary, tasks
 from common.suite.controls import CONTROLS
-from common.suite.methods import BASELINES, RECOMMENDED
+from common.suite.methods import BASELINES, BEST, RECOMMENDED
 
 PUBLISHED = Path(__file__).parent / "results"
 
@@ -33,14 +33,16 @@ def tuning_of(options: Options) -> Results:
 def cells(options: Options) -> Iterator[Cell]:
     tuning = tuning_of(options)
     weights = summary.chosen_weights(tuning) | ({} if options.weight is None else {RECOMMENDED: options.weight})
-    tested = (*CONTROLS, *BASELINES, RECOMMENDED)
+    tested = (*CONTROLS, *BASELINES, RECOMMENDED, BEST)
     variants = summary.variants((name, weights[name]) for name in tested if name in weights)
-    control = summary.best_control(summary.gains(tuning))
-    if control in variants and RECOMMENDED in weights:
-        ours = summary.variant_name(RECOMMENDED, weights[RECOMMENDED])
-        variants[both := f"{ours} with {control}"] = variants[ours] | variants[str(control)]
-        for name in (str(control), both):
+    controls = [name for name in summary.ranked_controls(summary.gains(tuning)) if name in variants]
+    if controls and BEST in weights:
+        ours = summary.variant_name(BEST, weights[BEST])
+        variants[both := f"{ours} with {controls[0]}"] = variants[ours] | variants[controls[0]]
+        for name in (controls[0], both):
             variants[f"{name}, then the Uniformizer"] = variants[name] | {"uniformize": True}
+        for second in controls[1:2]:  # one seed of tuning cannot tell the first two apart
+            variants[f"{ours} with {second}"] = variants[ours] | variants[second]
     return tasks.cells(options, variants, scored="test", held_out=options.held_out)
 
 

@@ -13,7 +13,7 @@ from common.harness import Results
 from common.harness.results import Row
 from common.suite import fine_tuning, summary, tasks
 from common.suite.controls import CONTROLS
-from common.suite.methods import CANDIDATES, METHODS, RECOMMENDED, ByGradientRatio, ScaleFree, Step
+from common.suite.methods import BEST, CANDIDATES, METHODS, RECOMMENDED, ByGradientRatio, ScaleFree, Step
 from common.suite.problems import finished
 from common.suite.tasks import TASKS, UNTRAINED
 from uniform_prior import Uniformizer
@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize(("flags", "weight"), [((), 1.0), (("--weight", "0.3"), 0.3)])
 def test_a_fresh_clone_runs_at_the_published_weights_or_at_the_users(folder, tmp_path, flags, weight):
-    chosen = f"USPS→MNIST: {RECOMMENDED}"
+    chosen = f"USPS→MNIST: {RECOMMENDED} at {weight:g}"
     results = smoke(regularizers.BENCHMARK, folder, tmp_path, "--only", chosen, *flags)
     assert [record["settings"]["weight"] for record in results.records] == [0, weight]
 
@@ -56,6 +56,13 @@ def test_tuning_chooses_the_weight_that_is_tested_and_never_meets_a_held_out_tas
         assert plain != regularized
 
 
+def test_ours_joins_the_two_controls_that_tuning_ranks_first(folder, tmp_path):
+    rows = smoke(regularizers.BENCHMARK, folder, tmp_path, "--only", f"USPS→MNIST: {BEST} at 1 with").rows
+    settings = [row.records[0]["settings"] for row in rows[1:] if "then" not in row.variant]
+    found = [[each.get(name) for name in ("method", "label_smoothing", "weight_decay", "dropout")] for each in settings]
+    assert found == [[BEST, 0.1, None, None], [BEST, None, 0.01, None]]
+
+
 def test_each_control_changes_training(folder, tmp_path):
     chosen = [f"Omniglot, classifier: {name} at {control.weights[-1]}" for name, control in CONTROLS.items()]
     rows = smoke(regularizers_tuning.BENCHMARK, folder, tmp_path, "--only", *chosen).rows
@@ -64,7 +71,7 @@ def test_each_control_changes_training(folder, tmp_path):
 
 @pytest.mark.slow
 def test_ours_joins_the_best_control_and_the_uniformizer_leaves_training_alone(folder, tmp_path):
-    smoke(regularizers_tuning.BENCHMARK, folder, tmp_path, "--only", "dropout", f"{RECOMMENDED} at")
+    smoke(regularizers_tuning.BENCHMARK, folder, tmp_path, "--only", "dropout", f"{BEST} at")
     rows = {row.variant: row for row in smoke(regularizers.BENCHMARK, folder, tmp_path, "--only", "CUB").rows}
     before, after = next((name.split(", then")[0], name) for name in rows if " with " in name and "then" in name)
     assert loss_curve(rows[before]) == loss_curve(rows[after])
@@ -138,8 +145,9 @@ def test_the_recommended_setting_is_the_best_candidate_of_the_published_tuning()
     (tuning,) = Results.load_all(regularizers_tuning.BENCHMARK, regularizers.PUBLISHED)
     weights, gains = summary.chosen_weights(tuning), summary.gains(tuning)
     tuned = CANDIDATES.keys() & weights.keys()
-    best = max(tuned, key=lambda name: summary.mean_gain(gains[summary.variant_name(name, weights[name])]).mean)
-    assert (best, weights[best]) == (RECOMMENDED, 1.0)
+    ranked = sorted(tuned, key=lambda name: -summary.mean_gain(gains[summary.variant_name(name, weights[name])]).mean)
+    assert ranked[0] == BEST
+    assert next(name for name in ranked if "U(0, 1)" not in name) == RECOMMENDED
 
 
 def test_the_table_gives_the_mean_the_median_and_the_worst_task_over_shared_seeds():

@@ -121,4 +121,6 @@ CANDIDATES = {
     ),
 }
 METHODS = BASELINES | CANDIDATES
-RECOMMENDED = "sample quantile"  # the best candidate on validation data, and the only one that meets the test data
+# Only these two candidates meet the test data.
+RECOMMENDED = "sample quantile"  # the best on validation data with the default prior
+BEST = "sample quantile, U(0, 1)"  # the best there of all

@@ -65,11 +65,11 @@ def chosen_weights(tuning: Results) -> dict[str, float]:
     return chosen
 
 
-def best_control(found: dict[str, Gains]) -> str | None:
-    """The variant with the best mean gain, of those that are one plain control and nothing else."""
+def ranked_controls(found: dict[str, Gains]) -> list[str]:
+    """The variants that are one plain control and nothing else, the best mean gain first."""
     plain = variants((name, weight) for name in CONTROLS for weight in GRIDS[name])
     means = {name: mean_gain(found[name]).mean for name in plain if name in found}
-    return max(filter(lambda name: math.isfinite(means[name]), means), key=means.__getitem__, default=None)
+    return sorted(filter(lambda name: math.isfinite(means[name]), means), key=means.__getitem__, reverse=True)
 
 
 def tables(results: Results) -> list[str]:
@@ -77,7 +77,7 @@ def tables(results: Results) -> list[str]:
 
 
 def _table(results: Results, found: dict[str, Gains], role: str) -> str:
-    names, control = list(next(iter(found.values()))), best_control(found)
+    names, control = list(next(iter(found.values()))), next(iter(ranked_controls(found)), None)
     lines = []
     for variant in ("none", UNTRAINED):
         scores = [f"{row.estimate('score').mean:.1f}" if (row := results.row(name, variant)) else "" for name in names]

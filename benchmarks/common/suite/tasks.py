@@ -81,8 +81,8 @@ TASKS = {
     "Cars196, retrieval": Task(retrieval, _class_halves("cars196", (96, 128)), 400, 3e-4, SPENT),
     "EuroSAT, degraded": Task(degraded_eurosat, _eurosat, 600, 5e-3, HELD_OUT),
     "mini-ImageNet, classifier": Task(_classifier, _images("mini_imagenet", size=32), 800, 5e-3, HELD_OUT),
-    "PACS, fine-tuned": Task(fine_tuning.pacs, _with_backbone(_pacs, 128), 100, 1e-3, HELD_OUT),
-    "Banking77, fine-tuned": Task(fine_tuning.banking77, _banking77, 150, 1e-3, HELD_OUT),
+    "PACS, fine-tuned": Task(fine_tuning.pacs, _with_backbone(_pacs, 128), 100, 3e-3, HELD_OUT),
+    "Banking77, fine-tuned": Task(fine_tuning.banking77, _banking77, 150, 1e-4, HELD_OUT),
 }
 _PRETRAINED_FEATURES = (retrieval, fine_tuning.banking77)  # where training has to show that it helps at all
 
