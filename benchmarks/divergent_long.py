@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def cells(options: Options) -> Iterator[Cell]:
     chosen: dict[str, Any] = asdict(PROTOCOLS[OMNIGLOT]) | {"splits": "test", "queries": 10} | SCALES[options.scale]
-    shorter = TrialSettings(**chosen | {"tasks": min(chosen["tasks"], _TRIAL_TASKS)})
+    shorter = replace(TrialSettings(**chosen), tasks=min(chosen["tasks"], _TRIAL_TASKS))
     omniglot = data.load("omniglot", options.data)
     if options.validate:
         yield _cell(", validation classes", omniglot, replace(shorter, splits="validate"), TRIALS)
