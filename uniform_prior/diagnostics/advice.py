@@ -28,7 +28,7 @@ def advise(now: Measures, baseline: Measures | None, *, rows: int, width: int, p
         yield "A few directions hold most of the spread. For new classes, try a Uniformizer on these features."
     if baseline is None:
         yield "To see what a regularizer changed, pass the features of a model trained without it as baseline=."
-    yield "Let a validation score decide: sweep() the weight, with FeatureL2 or label smoothing as a control."
+    yield "Let a validation score decide: sweep() the weight, with FeatureL2 or weight decay as a control."
 
 
 def _on_dead_units(now: float, before: float | None, rows: int) -> Iterator[str]:
