@@ -29,7 +29,7 @@ def new_domain(names):
 
 def regularize(names):
     scores = {tuple(by_seed.values()) for by_seed in names["result"].scores.values()}
-    assert len(scores) == 4, "each setting changes the training"
+    assert len(scores) == 5, "each setting changes the training"
     assert min(map(min, scores)) > 25
 
 

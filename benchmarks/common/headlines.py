@@ -16,7 +16,7 @@ from common.shift import methods as shift_methods
 from common.shift import scores as shift_scores
 from common.shift import summary as shift
 from common.suite import summary as suite
-from common.suite.methods import CANDIDATES, RECOMMENDED
+from common.suite.methods import BEST, CANDIDATES
 from common.suite.tasks import HELD_OUT, SPENT, TUNED
 from common.transfer import methods as transfer_methods
 from common.transfer import summary as transfer
@@ -123,7 +123,7 @@ def _regularizers(results: Results) -> Iterator[Headline]:
     def by_task(method: str, *roles: str) -> list[float]:
         return [fmean(seeds.values()) for role in roles for seeds in found[role].get(alone[method], {}).values()]
 
-    shown = {RECOMMENDED: "`SampleQuantile`", "the paper's": "The paper's regularizer"}
+    shown = {BEST: "`SampleQuantile`, U(0, 1)", "the paper's": "The paper's regularizer"}
     peers = {method: by_task(method, *found) for method in alone if method not in {*shown, *CANDIDATES}}
     for method, name in shown.items():
         tuned, held_out = by_task(method, TUNED), by_task(method, SPENT, HELD_OUT)
