@@ -1,3 +1,5 @@
+from argparse import Namespace
+
 import numpy as np
 import pytest
 import timm
@@ -161,8 +163,10 @@ def test_the_umap_figure(cub):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", [dml_cub, dml_cars])
-@pytest.mark.parametrize(("scale", "rows"), [("cpu", 24), ("paper", 28)])
+@pytest.mark.parametrize(
+    ("script", "scale", "rows"),
+    [(dml_cub, "cpu", 26), (dml_cars, "cpu", 24), (dml_cub, "paper", 28), (dml_cars, "paper", 28)],
+)
 def test_every_configuration_takes_a_step(script, scale, rows, tmp_path):
     # Four classes a half keep the batches, which hold each class once, small enough for a CPU.
     for stem, half in (("cub200_2010", 100), ("cars196", 98)):
@@ -174,6 +178,15 @@ def test_every_configuration_takes_a_step(script, scale, rows, tmp_path):
     if scale == "paper":
         claimed = {claim.cell for claim in script.BENCHMARK.claims}
         assert {row.stands_for for row in results.rows} == claimed | {"Uniformizer, resnet50"}
+
+
+def test_the_full_length_cell_has_the_papers_steps_and_rates(data):
+    flags = {"backbone": None, "embedding": None, "schedule": None, "weights": None, "folder": None, "weight": None}
+    cells = dml_cub.BENCHMARK.cells(Namespace(scale="cpu", data=data, random_weights=True, **flags))
+    (cell,) = [cell for cell in cells if cell.name == dml_cub.BENCHMARK.claims[0].full_length_cell]
+    assert cell.settings.epochs * 3 == 7800  # 16 classes of 6 images make three batches
+    assert (cell.settings.speedup, cell.settings.schedule) == (1, "none")
+    assert cell.name.startswith(f"{cell.settings.loss}, {cell.settings.backbone.partition('.')[0]}/")
 
 
 def test_a_users_folder_and_weight_run_apart_from_the_papers_cells(tmp_path):

@@ -1,6 +1,7 @@
 """The cells, claims and flags of Table 3, for either data set."""
 
 import argparse
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import cache, partial
@@ -32,6 +33,7 @@ CPU = Settings(
     schedule="cosine",
     evaluations=5,
 )
+FULL_LENGTH = "multi-similarity, resnet18/128, full length"
 SMOKE = replace(
     CPU,
     backbone="test_resnet",
@@ -47,14 +49,21 @@ SMOKE = replace(
 
 
 def benchmark(
-    *, name: str, title: str, data_set: str, cpu: Settings, paper: Mapping[tuple[str, str], Mapping[str, float]]
+    *,
+    name: str,
+    title: str,
+    data_set: str,
+    cpu: Settings,
+    paper: Mapping[tuple[str, str], Mapping[str, float]],
+    paper_steps: int = 0,
 ) -> Benchmark:
-    # In a few epochs at its own rate the discriminator hardly learns, so only the paper's scale can refute a claim.
-    gain = partial(Claim, variant=REGULARIZED, baseline=BASELINE, needs_paper_scale=True)
+    """With `paper_steps`, the `cpu` scale gets one cell that trains for that long, at the paper's rates."""
+    # In a few epochs at its own rate the discriminator hardly learns, so a short run cannot refute a claim.
+    gain = partial(Claim, variant=REGULARIZED, baseline=BASELINE, needs_paper_scale=True, full_length_cell=FULL_LENGTH)
     declared = Benchmark(
         name=name,
         title=title,
-        cells=partial(_cells, data_set, {"smoke": SMOKE, "cpu": cpu, "paper": PAPER}),
+        cells=partial(_cells, data_set, {"smoke": SMOKE, "cpu": cpu, "paper": PAPER}, paper_steps),
         run=_run,
         metrics={
             "recall@1": "Recall@1 (%)",
@@ -85,7 +94,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     weights("--random-weights", action="store_true", help="no pretraining")
 
 
-def _cells(data_set: str, scales: Mapping[str, Settings], options: Options) -> Iterator[Cell]:
+def _cells(data_set: str, scales: Mapping[str, Settings], paper_steps: int, options: Options) -> Iterator[Cell]:
     chosen = {
         flag: value for flag in ("backbone", "embedding", "schedule") if (value := vars(options)[flag]) is not None
     }
@@ -95,7 +104,8 @@ def _cells(data_set: str, scales: Mapping[str, Settings], options: Options) -> I
     if base.cached_views and not backbones.has_known_stages(base.backbone):
         base = replace(base, cached_views=0)
     table = {loss: replace(base, loss=loss) for loss in OBJECTIVES}
-    if options.scale != "smoke" and not chosen and not options.weights and options.folder is None:
+    standard = not chosen and not options.weights and options.folder is None
+    if standard and options.scale != "smoke":
         table |= {cell: replace(base, **changes) for cell, changes in LITERATURE.items()}
 
     own = options.folder is not None
@@ -124,6 +134,23 @@ def _cells(data_set: str, scales: Mapping[str, Settings], options: Options) -> I
         variants=after_training.VARIANTS,
         baselines=after_training.BASELINES,
         departures=f"not in the paper; training is that of the {base.loss} cell",
+    )
+    if standard and options.scale == "cpu" and paper_steps:
+        yield _full_length_cell(base, images, weights_of(base.backbone), paper_steps)
+
+
+def _full_length_cell(base: Settings, images: data.Data, weights: backbones.Weights, steps: int) -> Cell:
+    half = images["train"]
+    steps_an_epoch = math.ceil(int((half.labels < training_classes(len(half.class_names))).sum()) / base.batch)
+    epochs = math.ceil(steps / steps_an_epoch)
+    settings = replace(base, epochs=epochs, speedup=1.0, schedule="none", evaluations=PAPER.evaluations)
+    return Cell(
+        name=FULL_LENGTH,
+        data=[images, weights],
+        settings=settings,
+        variants={name: VARIANTS[name] for name in (BASELINE, REGULARIZED)},
+        stands_for=settings.loss,
+        departures=_departures(settings, settings.loss),
     )
 
 
@@ -160,7 +187,9 @@ def _departures(settings: Settings, cell: str) -> str:
         notes.append("{}x{} pixels".format(*settings.size))
     if settings.cached_views:
         notes.append(f"only the last block trains, on {settings.cached_views} fixed crops of each image")
-    if settings.epochs != PAPER.epochs:
+    if settings.speedup == PAPER.speedup and settings.batch != PAPER.batch:
+        notes.append(f"the paper's rates and number of steps, in batches of {settings.batch}")
+    elif settings.epochs != PAPER.epochs:
         notes.append(
             f"{settings.epochs} epochs in batches of {settings.batch}, with learning rates {settings.speedup:g} times "
             "the paper's, while the discriminator keeps the paper's rate and so learns less than there"

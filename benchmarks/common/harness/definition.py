@@ -66,6 +66,7 @@ class Claim:
         relative_gain: For a claim given as a share of the baseline's figure: 0.3 for "30% more".
         lower_is_better: The direction of a claim for which the paper gives no figures.
         needs_paper_scale: Whether smaller scales are too short to refute it, however flat their curves.
+        full_length_cell: The exception: a cell that takes as many steps as the paper, at its rates.
     """
 
     source: str
@@ -76,6 +77,7 @@ class Claim:
     relative_gain: float | None = None
     lower_is_better: bool = False
     needs_paper_scale: bool = False
+    full_length_cell: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

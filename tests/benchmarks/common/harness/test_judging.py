@@ -96,6 +96,16 @@ def test_a_relative_claim_scales_with_our_baseline():
     assert (finding.paper_gain, finding.verdict) == (pytest.approx(0.6), "not reproduced")
 
 
+@pytest.mark.parametrize(
+    ("scale", "full_length", "verdict"),
+    [("cpu", "another", "inconclusive"), ("cpu", "small", "not reproduced"), ("paper", None, "not reproduced")],
+)
+def test_only_a_run_as_long_as_the_papers_refutes_a_claim_that_needs_one(scale, full_length, verdict):
+    claim = Claim("4.6", "fast", "decay", "plain", relative_gain=0.3, needs_paper_scale=True)
+    benchmark = dataclasses.replace(BENCHMARK, claims=[dataclasses.replace(claim, full_length_cell=full_length)])
+    assert [finding.verdict for finding in findings(benchmark, [results_of(scale, benchmark)])] == [verdict]
+
+
 def test_names_stay_text_in_a_table():
     last = table(["Name"], [["a|b <i> [c](d)\n*e* snake_case"]]).splitlines()[-1]
     assert last == r"| a\|b \<i> [c]\(d) \*e\* snake_case |"
