@@ -11,6 +11,7 @@ BENCHMARK = benchmark(
     title="Deep metric learning on CUB-200",
     data_set="cub",
     cpu=replace(CPU, stored_size=(128, 128), size=(128, 128), batch=32),
+    inception_speedup=5,  # at ResNet-18's rate, training lowers its validation score
     paper_steps=7800,  # 150 epochs of 5,864 images, in whole batches of 112
     # Figures that could not be read from the paper's text are left out.
     paper={

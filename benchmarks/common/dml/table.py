@@ -55,15 +55,16 @@ def benchmark(
     data_set: str,
     cpu: Settings,
     paper: Mapping[tuple[str, str], Mapping[str, float]],
+    inception_speedup: float = CPU.speedup,
     paper_steps: int = 0,
 ) -> Benchmark:
-    """With `paper_steps`, the `cpu` scale gets one cell that trains for that long, at the paper's rates."""
+    """The last two are for the `cpu` scale. With `paper_steps`, one cell trains that long, at the paper's rates."""
     # In a few epochs at its own rate the discriminator hardly learns, so a short run cannot refute a claim.
     gain = partial(Claim, variant=REGULARIZED, baseline=BASELINE, needs_paper_scale=True, full_length_cell=FULL_LENGTH)
     declared = Benchmark(
         name=name,
         title=title,
-        cells=partial(_cells, data_set, {"smoke": SMOKE, "cpu": cpu, "paper": PAPER}, paper_steps),
+        cells=partial(_cells, data_set, {"smoke": SMOKE, "cpu": cpu, "paper": PAPER}, inception_speedup, paper_steps),
         run=_run,
         metrics={
             "recall@1": "Recall@1 (%)",
@@ -94,7 +95,9 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     weights("--random-weights", action="store_true", help="no pretraining")
 
 
-def _cells(data_set: str, scales: Mapping[str, Settings], paper_steps: int, options: Options) -> Iterator[Cell]:
+def _cells(
+    data_set: str, scales: Mapping[str, Settings], inception_speedup: float, paper_steps: int, options: Options
+) -> Iterator[Cell]:
     chosen = {
         flag: value for flag in ("backbone", "embedding", "schedule") if (value := vars(options)[flag]) is not None
     }
@@ -107,6 +110,8 @@ def _cells(data_set: str, scales: Mapping[str, Settings], paper_steps: int, opti
     standard = not chosen and not options.weights and options.folder is None
     if standard and options.scale != "smoke":
         table |= {cell: replace(base, **changes) for cell, changes in LITERATURE.items()}
+    if standard and options.scale == "cpu":
+        table[INCEPTION] = replace(table[INCEPTION], speedup=inception_speedup)
 
     own = options.folder is not None
     size = base.stored_size
