@@ -13,7 +13,7 @@ from common.dml import after_training, backbones, own_folder
 from common.dml.feature_maps import figures
 from common.dml.objectives import OBJECTIVES
 from common.dml.settings import BASELINE, KEEPING_PACE, REGULARIZED, SCHEDULES, VARIANTS, AfterTraining, Settings
-from common.dml.training import LEARNING_RATE, train_and_score, training_classes
+from common.dml.training import LEARNING_RATE, steps_an_epoch, train_and_score, training_classes
 from common.harness import Benchmark, Cell, Claim, Options, Run
 from common.own_weight import with_weight_flag
 
@@ -146,8 +146,7 @@ def _cells(
 
 def _full_length_cell(base: Settings, images: data.Data, weights: backbones.Weights, steps: int) -> Cell:
     half = images["train"]
-    steps_an_epoch = math.ceil(int((half.labels < training_classes(len(half.class_names))).sum()) / base.batch)
-    epochs = math.ceil(steps / steps_an_epoch)
+    epochs = math.ceil(steps / steps_an_epoch(half.labels, training_classes(len(half.class_names)), base.batch))
     settings = replace(base, epochs=epochs, speedup=1.0, schedule="none", evaluations=PAPER.evaluations)
     return Cell(
         name=FULL_LENGTH,

@@ -53,6 +53,10 @@ def training_classes(classes: int) -> int:
     return classes - max(classes // 5, 2)
 
 
+def steps_an_epoch(labels: Tensor, classes: int, batch: int) -> int:
+    return math.ceil(int((labels < classes).sum()) / batch)
+
+
 def train(
     run: Run[Settings],
     model: Any,
@@ -71,7 +75,7 @@ def train(
     if objective.lr:
         optimizers["objective optimizer"] = torch.optim.Adam(objective.parameters(), objective.lr * settings.speedup)
     batches = ClassBatches(labels, classes, settings.batch)
-    steps = settings.epochs * math.ceil(int((labels < classes).sum()) / settings.batch)
+    steps = settings.epochs * steps_an_epoch(labels, classes, settings.batch)
 
     def step(index: int) -> Tensor:
         with draws_of(run.seed, index):
