@@ -1,7 +1,9 @@
 import math
 import random
 
+import numpy as np
 import pytest
+import torch
 
 from uniform_prior import compare
 from uniform_prior.comparison import sweep
@@ -42,6 +44,11 @@ def test_it_is_a_comparison_of_the_best_settings_on_fresh_seeds(higher_is_better
     assert str(result.against("L2")).endswith(str(expected.against("L2")))
     assert len(set(calls)) == len(calls) == RUNS
     assert {tuple(scores) for scores in result.tuning.scores.values()} == {(0, 1, 2)}
+
+
+@pytest.mark.parametrize("weights", [np.arange(1, 4), torch.arange(1, 4), range(1, 4)])
+def test_arrays_of_weights_serve_as_lists(weights):
+    assert str(sweep(score, {"none": [0], "ours": weights})) == str(sweep(score, {"none": [0], "ours": [1, 2, 3]}))
 
 
 def test_the_printout_names_the_winners_and_one_at_an_end():

@@ -24,6 +24,7 @@ def advice(diagnosis):
         (EVEN + 0.05, EVEN, []),
         (DEAD, None, ["are dead", "baseline="]),
         (DEAD, EVEN.relu(), ["are dead"]),
+        (DEAD + 1, EVEN, ["are dead"]),
         (DEAD, DEAD, []),
         (DEAD[:50], None, ["look dead", "baseline="]),
         (EVEN[:, :2].repeat(1, 5), EVEN, ["Uniformizer"]),

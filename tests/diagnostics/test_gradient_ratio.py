@@ -86,6 +86,12 @@ def test_bad_input_is_named(change, message):
         gradient_ratio(**{"term": term, "task_loss": task_loss, "model": model} | change)
 
 
+def test_a_part_after_the_regularized_layer_is_refused():
+    model = Net()
+    with pytest.raises(ValueError, match="at or before the regularized layer"):
+        gradient_ratio(*losses(model), model.head)
+
+
 def test_after_backward_the_error_says_when_to_call_it():
     model = Net()
     both = losses(model)

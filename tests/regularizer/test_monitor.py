@@ -39,7 +39,7 @@ def test_dying_units_warn_once_on_a_cpu_without_being_asked():
 
 
 def test_features_that_move_away_warn_once():
-    with pytest.warns(UserWarning, match=r"moving away.*from 1\.0\d to 1\.2\d.*raise the weight") as caught:
+    with pytest.warns(UserWarning, match=r"moving away.*from 1\.0\d to 1\.2\d.*weight=0.*raise the weight") as caught:
         stats = fed(drifting, 400).stats()
     assert len(caught) == 1
     assert (stats["distance_to_prior"], stats["distance_change"]) == pytest.approx((1.24, 0.18), abs=0.04)

@@ -16,6 +16,7 @@ from uniform_prior.comparison.storage import ResultsFile
 from uniform_prior.comparison.table import render_choices
 from uniform_prior.comparison.verdicts import average
 
+_LISTS = list, tuple, range
 _FIRST_FRESH_SEED = 1000  # far off, so that more seeds for the choice leave the fresh ones as they were
 
 
@@ -125,7 +126,9 @@ def _with_runs_of(comparison: Comparison, other: Comparison) -> Comparison:
 def _named(candidates: Mapping[str, Sequence[Setting]]) -> dict[str, dict[str, Setting]]:
     """Named by value and not by position, so that a results file still serves once the lists have grown."""
     example = 'a dict of two or more lists of settings, the baseline first, such as {"none": [0], "ours": [0.1, 1]}'
-    if not isinstance(candidates, Mapping) or not all(isinstance(own, list | tuple) for own in candidates.values()):
+    if isinstance(candidates, Mapping):  # weights often come from logspace
+        candidates = {method: own.tolist() if hasattr(own, "tolist") else own for method, own in candidates.items()}
+    if not isinstance(candidates, Mapping) or not all(isinstance(own, _LISTS) for own in candidates.values()):
         raise TypeError(f"candidates must be {example}, but is {candidates!r:.200}.")
     require(len(candidates) >= 2 and all(candidates.values()), "candidates", candidates, example)
     for method in candidates:

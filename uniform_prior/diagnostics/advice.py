@@ -16,8 +16,9 @@ def advise(now: Measures, baseline: Measures | None, *, rows: int, width: int, p
     if math.isnan(now["distance_to_prior"]):
         yield "The features are not finite. Lower the learning rate or the regularizer's weight, and train again."
         return
-    yield from _on_dead_units(now["dead_units"], None if baseline is None else baseline["dead_units"], rows)
-    if baseline is not None:
+    if dead := _on_dead_units(now["dead_units"], None if baseline is None else baseline["dead_units"], rows):
+        yield dead
+    elif baseline is not None:  # dead units move the features away too, and the two remedies contradict each other
         start = baseline["distance_to_prior"]
         if now["distance_to_prior"] - start > _CLEAR_RISE * max(start, prior_spread):
             yield (
@@ -31,17 +32,16 @@ def advise(now: Measures, baseline: Measures | None, *, rows: int, width: int, p
     yield "Let a validation score decide: sweep() the weight, with FeatureL2 or weight decay as a control."
 
 
-def _on_dead_units(now: float, before: float | None, rows: int) -> Iterator[str]:
+def _on_dead_units(now: float, before: float | None, rows: int) -> str | None:
     if not (now >= _MANY_DEAD if before is None else now - before >= _MANY_MORE_DEAD):
-        return
+        return None
     if rows < _ROWS_TO_TELL_DEAD_FROM_RARE:
-        yield (
+        return (
             f"{now:.0%} of the units look dead, but on {rows:,} rows so does a unit that rarely fires. "
             f"Diagnose at least {_ROWS_TO_TELL_DEAD_FROM_RARE:,} rows."
         )
-    else:
-        against = "" if before is None else f", against {before:.0%} in the baseline"
-        yield (
-            f"{now:.0%} of the units are dead{against}. Lower the regularizer's weight, or regularize the features "
-            "before their ReLU. If they die without a regularizer too, lower the learning rate."
-        )
+    against = "" if before is None else f", against {before:.0%} in the baseline"
+    return (
+        f"{now:.0%} of the units are dead{against}. Lower the regularizer's weight, or regularize the features "
+        "before their ReLU. If they die without a regularizer too, lower the learning rate."
+    )

@@ -24,7 +24,7 @@ def gradient_ratio(term: Tensor, task_loss: Tensor, model: nn.Module) -> float:
     Args:
         term: What `reg()` returned, or any other penalty, with its weight.
         task_loss: The rest of the loss.
-        model: The model, or only the part of it to measure, which is quicker.
+        model: The model, or only its last block before the regularized features, which is quicker.
 
     Examples:
         >>> import torch
@@ -42,6 +42,11 @@ def gradient_ratio(term: Tensor, task_loss: Tensor, model: nn.Module) -> float:
         pulls, tasks = _gradient_lengths(term, parameters), _gradient_lengths(task_loss, parameters)
     if not tasks:
         raise ValueError("task_loss does not depend on this model's parameters. Pass the model that computed it.")
+    if not pulls and term != 0:  # at weight 0, reg() reaches no parameter at all
+        raise ValueError(
+            "term does not depend on this model's parameters. Pass the whole model, or a part that ends at or before "
+            "the regularized layer."
+        )
     # By value, because a compiled model gives zeros to the parameters that a loss does not reach.
     reached = [index for index, length in pulls.items() if length != 0]
     pull, task = (math.hypot(*(lengths.get(index, 0.0) for index in reached)) for lengths in (pulls, tasks))

@@ -154,6 +154,7 @@ class Monitor:
             return None
         return (
             f"The features are moving away from the prior: their distance to it rose from {starts[0]:.3g} to "
-            f"{latest[-1]:.3g}. If gradient_ratio() is far below 1, the task outweighs the term: raise the weight, "
-            'or try divergence=SampleQuantile() with weight="recommended". Let a validation score decide.'
+            f"{latest[-1]:.3g}. Training alone can do that, so compare stats() with a run at weight=0. If the distance "
+            "is no smaller than there, and gradient_ratio() is far below 1, raise the weight, or try "
+            'divergence=SampleQuantile() with weight="recommended". Let a validation score decide.'
         )
