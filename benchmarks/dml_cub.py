@@ -8,7 +8,7 @@ from common.harness import main
 
 BENCHMARK = benchmark(
     name="dml_cub",
-    title="Deep metric learning on CUB-200",
+    title="Deep metric learning, by default on CUB-200",
     data_set="cub",
     cpu=replace(CPU, stored_size=(128, 128), size=(128, 128), batch=32),
     inception_speedup=5,  # at ResNet-18's rate, training lowers its validation score

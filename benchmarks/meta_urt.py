@@ -56,7 +56,13 @@ def sources(options: Options, side: int) -> tuple[list[str], list[str]]:
 
     if options.seen or options.unseen:
         return options.seen or at_hand(SEEN), options.unseen or []
-    return (find_meta_dataset(options.data) if options.scale == "paper" else None) or (at_hand(SEEN), at_hand(UNSEEN))
+    if options.scale == "paper":
+        if found := find_meta_dataset(options.data):
+            return found
+        if options.rank == 0:
+            folders = ", ".join((*META_DATASET_SEEN, *META_DATASET_UNSEEN))
+            print(f"Leaving out Meta-Dataset. Put its records in meta_dataset/ under --data, as {folders}.", flush=True)
+    return at_hand(SEEN), at_hand(UNSEEN)
 
 
 def cells(options: Options) -> Iterator[Cell]:

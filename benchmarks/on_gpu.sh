@@ -7,16 +7,25 @@ cd "$(dirname "$0")/.."
 python="${PYTHON:-python3}" out="${OUT:-runs}" workers="${WORKERS:-8}"
 paper=(--scale paper --device cuda --out "$out" --workers "$workers" --seeds 3)
 
+# timeout moves its command to a new process group, which Ctrl-C does not reach.
+trap 'kill $(jobs -p) 2>/dev/null; wait; exit 130' INT TERM
 within() {
-  timeout "$1" "$python" "${@:2}"
+  timeout "$1" "$python" "${@:2}" &
+  wait $!
   local status=$?
   [ "$status" = 124 ] && echo "Stopped after $1: ${*:2}"
   return "$status"
 }
+resumable() {
+  within "$@"
+  local status=$?
+  [ "$status" = 124 ] || return "$status"
+  "$python" "$2" --report --scale paper --out "$out"
+}
 tests() { within 5m -m pytest -q -m cuda; }
 speed() { within 8m benchmarks/speed.py --device cuda --out "$out"; }
-digits() { within 16m benchmarks/zsda_digits.py "${paper[@]}" --only ": uniformity" ": feature L2"; }
-cifar() { within 16m benchmarks/ood_cifar.py "${paper[@]}" --only ResNet-18; }
+digits() { resumable 16m benchmarks/zsda_digits.py "${paper[@]}" --only ": uniformity" ": feature L2"; }
+cifar() { resumable 16m benchmarks/ood_cifar.py "${paper[@]}" --only ResNet-18; }
 
 stages=("$@")
 [ $# = 0 ] && stages=(tests speed digits cifar)

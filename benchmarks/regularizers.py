@@ -16,7 +16,7 @@ PUBLISHED = Path(__file__).parent / "results"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--held-out", action="store_true", help="run the tasks that tuning does not see")
-    add_weight_argument(parser, f"the tuned one; it applies to {RECOMMENDED}")
+    add_weight_argument(parser, f"the tuned one; it applies to {RECOMMENDED}, with either prior")
 
 
 def tuning_of(options: Options) -> Results:
@@ -32,7 +32,9 @@ def tuning_of(options: Options) -> Results:
 
 def cells(options: Options) -> Iterator[Cell]:
     tuning = tuning_of(options)
-    weights = summary.chosen_weights(tuning) | ({} if options.weight is None else {RECOMMENDED: options.weight})
+    weights = summary.chosen_weights(tuning)
+    if options.weight is not None:
+        weights |= dict.fromkeys((RECOMMENDED, BEST), options.weight)
     tested = (*CONTROLS, *BASELINES, RECOMMENDED, BEST)
     variants = summary.variants((name, weights[name]) for name in tested if name in weights)
     controls = [name for name in summary.ranked_controls(summary.gains(tuning)) if name in variants]

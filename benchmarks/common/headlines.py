@@ -124,6 +124,7 @@ def _regularizers(results: Results) -> Iterator[Headline]:
         return [fmean(seeds.values()) for role in roles for seeds in found[role].get(alone[method], {}).values()]
 
     shown = {BEST: "`SampleQuantile`, U(0, 1)", "the paper's": "The paper's regularizer"}
+    shown = {method: f"{name}, weight {alone[method].partition(' at ')[2]}" for method, name in shown.items()}
     peers = {method: by_task(method, *found) for method in alone if method not in {*shown, *CANDIDATES}}
     for method, name in shown.items():
         tuned, held_out = by_task(method, TUNED), by_task(method, SPENT, HELD_OUT)

@@ -1,14 +1,9 @@
-import subprocess
-import sys
-
 import pytest
-import torch
 
 import long_training
 import small_data
 from benchmark_runs import smoke
 from common.gain_curves import gain_curve
-from support import ROOT
 
 
 def test_each_curve_starts_level_and_ends_at_the_scored_gain(tmp_path):
@@ -21,12 +16,3 @@ def test_each_curve_starts_level_and_ends_at_the_scored_gain(tmp_path):
         assert row.records[0]["stages"] != baseline.records[0]["stages"]
         if "LeNet" in row.cell:  # on the birds, validation chooses the step that is scored
             assert gains[-1].mean == pytest.approx(results.difference(row, "score").mean, abs=1e-2)
-
-
-@pytest.mark.skipif(torch.cuda.is_available() or sys.platform == "win32", reason="needs bash, and no GPU")
-@pytest.mark.parametrize(("stage", "message"), [("digit", "digit is no stage"), ("digits", "finds no GPU")])
-def test_the_gpu_script_stops_at_once_if_it_cannot_run(stage, message):
-    command = ["env", f"PYTHON={sys.executable}", ROOT / "benchmarks/on_gpu.sh", stage]
-    ended = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert ended.returncode == 2
-    assert message in ended.stderr

@@ -1,4 +1,5 @@
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 
@@ -101,3 +102,9 @@ def test_urt_finds_meta_dataset(tmp_path):
     for name in META_DATASET_SEEN + META_DATASET_UNSEEN:
         small_data.write_collection(tmp_path / "meta_dataset" / name, classes=14, per_class=2, side=16)
     assert {row.cell for row in dry_run(meta_urt.BENCHMARK, tmp_path).rows} == {"Meta-Dataset"}
+
+
+def test_urt_says_where_meta_dataset_belongs(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(meta_urt, "present", lambda *_, **__: {})  # it would download the small sets
+    meta_urt.sources(SimpleNamespace(seen=None, unseen=None, scale="paper", data=tmp_path, rank=0), 16)
+    assert "meta_dataset/ under --data, as ilsvrc_2012" in capsys.readouterr().out

@@ -36,9 +36,9 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize(("flags", "weight"), [((), 1.0), (("--weight", "0.3"), 0.3)])
 def test_a_fresh_clone_runs_at_the_published_weights_or_at_the_users(folder, tmp_path, flags, weight):
-    chosen = f"USPS→MNIST: {RECOMMENDED} at {weight:g}"
-    results = smoke(regularizers.BENCHMARK, folder, tmp_path, "--only", chosen, *flags)
-    assert [record["settings"]["weight"] for record in results.records] == [0, weight]
+    chosen = [f"USPS→MNIST: {RECOMMENDED} at {weight:g}", f"USPS→MNIST: {BEST} at {weight:g} with weight decay"]
+    results = smoke(regularizers.BENCHMARK, folder, tmp_path, "--only", *chosen, *flags)
+    assert [record["settings"]["weight"] for record in results.records] == [0, weight, weight]
 
 
 def test_tuning_chooses_the_weight_that_is_tested_and_never_meets_a_held_out_task(folder, tmp_path):

@@ -53,7 +53,7 @@ def weights_in(file: Path, settings: Settings) -> Weights:
     _configuration(settings.backbone)
     try:
         if file.suffix != ".safetensors":  # timm would unpickle any other file
-            raise ValueError("its name must end in .safetensors")
+            raise ValueError("its name must end in .safetensors. For the regularizer, the flag is --weight.")
         safe_open(file, "pt")
         weights = Weights(f"{settings.backbone} (from {file.name})", _fingerprint(file), file)
         _require_loaded(_trunk(settings, weights), _trunk(settings, random_weights(settings.backbone)))

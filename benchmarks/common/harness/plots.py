@@ -35,7 +35,7 @@ def plot(results: Results) -> Path:
 
     scores.set_yticks(range(len(rows)), [f"{row.cell}: {row.variant}" for row in rows], fontsize=8, parse_math=False)
     scores.set(xlabel=benchmark.metrics[metric], ylim=(len(rows) - 0.5, -0.5))
-    differences.set_xlabel("Paired difference from the baseline, with its 95% interval")
+    differences.set_xlabel("Paired difference from the baseline,\nwith its 95% interval")
     differences.axvline(0, color="0.4", linewidth=0.8)
     handles = {line.get_label(): line for line in scores.get_legend_handles_labels()[0]}
     figure.legend(handles=list(handles.values()), loc="outside lower center", ncols=2, frameon=False)
