@@ -31,8 +31,8 @@ Our figures beside the papers'. `python benchmarks/report.py` writes this page f
 
 Every variant of a cell runs with the same seeds. A difference is the mean over those pairs, with Student's 95%
 interval, which is not corrected for the number of comparisons. A run has converged when the last fifth of its
-validation curve, or else of its training loss, holds at most {LATE_SHARE:.0%} of that curve's gain. A variant has
-converged when most of its runs have.
+validation curve, or else of its training loss, holds at most {LATE_SHARE:.0%} of that curve's gain, and it
+ends better than it began. A variant has converged when most of its runs have.
 
 | Verdict | When |
 | --- | --- |

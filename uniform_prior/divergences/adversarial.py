@@ -39,7 +39,7 @@ class Adversarial(Divergence):
     """The default divergence: as in a GAN, the features must fool a small discriminator.
 
     The discriminator learns to tell features from samples of the prior. It trains itself inside `reg()`, so you need no
-    second optimizer. One that learns fast can wreck pretrained features. The method is from *Uniform Priors for
+    second optimizer. Once it wins, it can wreck pretrained features. The method is from *Uniform Priors for
     Data-Efficient Transfer*.
 
     Args:
