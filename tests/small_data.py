@@ -107,8 +107,15 @@ def _omniglot(root):
     _one_array(root / "omniglot.npz", names, 28, 1)
 
 
-def _mini_imagenet(root):
-    for split, numbers in {"train": range(8), "val": range(8, 14), "test": range(14, 20)}.items():
+def widen_training_splits(root, cifar_classes):
+    """Gives cifar_fs and mini_imagenet at least 20 training classes, for episodes of many ways."""
+    _one_array(root / "cifar100.npz", sorted({*CIFAR_FS, *cifar_classes[:20]}), 32, 3)
+    _mini_imagenet(root, train=range(20, 40))
+    return root
+
+
+def _mini_imagenet(root, train=range(8)):
+    for split, numbers in {"train": train, "val": range(8, 14), "test": range(14, 20)}.items():
         write_tar(root / f"mini_imagenet_{split}.tar", class_files([f"n{number:08}" for number in numbers], 20, 32))
 
 

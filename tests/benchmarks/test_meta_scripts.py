@@ -8,6 +8,7 @@ import meta_fewshot
 import meta_urt
 import small_data
 from benchmark_runs import dry_run, smoke
+from common.data import splits
 from common.harness import main
 from common.meta.domains import META_DATASET_SEEN, META_DATASET_UNSEEN
 
@@ -85,7 +86,8 @@ def test_a_mistyped_domain_gets_the_known_names(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("scale", "cells"), [("cpu", 24), ("paper", 24)])
-def test_every_fewshot_configuration_takes_a_step(folder, scale, cells):
+def test_every_fewshot_configuration_takes_a_step(tmp_path, scale, cells):
+    folder = small_data.widen_training_splits(small_data.write(tmp_path), splits.CIFAR_FS["train"].split())
     assert len({row.cell for row in dry_run(meta_fewshot.BENCHMARK, folder, scale=scale).rows}) == cells
 
 

@@ -60,7 +60,12 @@ def frozen_views(stages: nn.Module, crops: Crops, *, images: int, views: int) ->
     """The output of `stages` for `CachedViews`, in half precision to halve the memory."""
     chunks = torch.arange(images).split(CHUNK)
     draws = [crops.for_evaluation] + [crops.for_training] * (views - 1)
-    return torch.stack([torch.cat([stages(draw(chunk)).half() for chunk in chunks]) for draw in draws]).cpu()
+    return torch.stack([torch.cat([_halved(stages(draw(chunk))) for chunk in chunks]) for draw in draws]).cpu()
+
+
+def _halved(maps: Tensor) -> Tensor:
+    """Unless they would overflow, as an untrained Inception's do."""
+    return maps.half() if maps.abs().max() <= torch.finfo(torch.half).max else maps
 
 
 class ClassBatches:

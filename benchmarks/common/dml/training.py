@@ -19,7 +19,7 @@ from uniform_prior import Adversarial, Divergence, FeatureL2, diagnose
 from uniform_prior.adapters.timm import attach
 
 LEARNING_RATE = 1e-5
-DRY_RUN_IMAGES = 8
+DRY_RUN_CLASSES, DRY_RUN_IMAGES = 5, 3  # enough rows for a Uniformizer
 
 
 def train_and_score(run: Run[Settings]) -> dict[str, float]:
@@ -151,4 +151,5 @@ def chosen_rows(run: Run[Settings], labels: Tensor, wanted: Tensor) -> Tensor:
     rows = torch.where(wanted)[0]
     if not run.dry_run:
         return rows
-    return torch.cat([rows[labels[rows] == label][: DRY_RUN_IMAGES // 2] for label in labels[rows].unique()[:2]])
+    few_classes = labels[rows].unique()[:DRY_RUN_CLASSES]
+    return torch.cat([rows[labels[rows] == label][:DRY_RUN_IMAGES] for label in few_classes])
