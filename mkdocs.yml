@@ -63,6 +63,7 @@ nav:
   - How-to:
       - regularizer.md
       - does-it-help.md
+      - few-shot.md
       - new-classes.md
       - adapt-head.md
       - train-encoder.md

@@ -15,6 +15,7 @@ from uniform_prior.regularizer import UniformityRegularizer
 from uniform_prior.tasks import DivergentTaskSampler, ImageFiles, Reptile, train_encoder
 from uniform_prior.transfer.adaptation import adapt_head
 from uniform_prior.transfer.adapted_head import AdaptedHead
+from uniform_prior.transfer.few_shot import FewShotClassifier
 from uniform_prior.transfer.nearest_mean import NearestMean
 from uniform_prior.transfer.uniformizer import Uniformizer
 
@@ -26,6 +27,7 @@ __all__ = [
     "DivergentTaskSampler",
     "EntropyFloor",
     "FeatureL2",
+    "FewShotClassifier",
     "ImageFiles",
     "NearestMean",
     "Quantile",
