@@ -51,3 +51,9 @@ with (options.out / "predictions.csv").open("w", encoding="utf-8", newline="") a
     rows = zip(target.filenames(), before.tolist(), head.predict(target_features).tolist(), strict=True)
     csv.writer(file).writerows([("file", "before", "after"), *rows])
 print(f"Wrote head.safetensors and predictions.csv to {options.out}")
+
+if isinstance(classifier, torch.nn.Linear) and classifier.bias is not None:
+    linear = head.to_linear(target_features)
+    classifier.load_state_dict(linear.state_dict())
+    save_file(model.state_dict(), options.out / "adapted-model.safetensors")  # for create_model(checkpoint_path=...)
+    print(f"adapted-model.safetensors loads into the stock model, which agrees on {linear.agreement:.1%} of new rows.")

@@ -121,6 +121,8 @@ def test_a_fitted_module_gives_what_it_gave(name):
         torch.testing.assert_close(uses.outputs(module), entry["expected"], rtol=1e-4, atol=1e-4)
         if isinstance(module, up.AdaptedHead):
             assert module.report.action == name.partition(", ")[2]
+            with pytest.raises(RuntimeError, match="size mismatch for weight"):
+                torch.nn.Linear(6, 3).load_state_dict(module.state_dict(), strict=False)
 
 
 @pytest.mark.parametrize("name", STORED["samplers"])

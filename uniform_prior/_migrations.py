@@ -123,3 +123,13 @@ def upgrade_classifier(state: dict[str, Any], prefix: str = "") -> dict[str, Any
     state[prefix + "class_names"] = version.new_empty(0).byte()
     state[prefix + "format_version"] = version + 1
     return state
+
+
+def upgrade_adapted_head(state: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Up to format 2, the old head lay under `weight` and `bias`, where an `nn.Linear` would load it."""
+    state = upgrade_classifier(state, prefix)
+    version = state.get(prefix + "format_version")
+    if not isinstance(version, Tensor) or version.tolist() != 2:
+        return state
+    renamed = {prefix + name: f"{prefix}old_{name}" for name in ("weight", "bias")}
+    return {renamed.get(key, key): value for key, value in state.items()} | {prefix + "format_version": version + 1}

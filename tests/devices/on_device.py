@@ -376,6 +376,18 @@ def test_adapt_head(shares, move, kept):
     assert_as_on_the_cpu(work)
 
 
+@pytest.mark.filterwarnings("ignore:The plain layer")
+def test_reading_a_packaged_head_and_making_it_plain():
+    head, source = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 3)), torch.randn(300, 8)
+
+    def work(device):
+        rows = source.to(device)
+        new = uniform_prior.adapt_head(copy.deepcopy(head).to(device), rows, rows)
+        return on(device, new(rows)), on(device, new.to_linear(rows)(rows).detach())
+
+    assert_as_on_the_cpu(work)
+
+
 def test_packed_texts():
     class Tokens(nn.Embedding):
         def forward(self, input_ids, position_ids):

@@ -53,6 +53,9 @@ def test_it_adapts_to_a_flat_folder_of_pale_images_and_its_head_serves_the_model
     model.fc = AdaptedHead()
     model.fc.load_state_dict(load_file(tmp_path / "head.safetensors"))
     assert model(names["target"][0][0][None]).argmax() == int(rows[0]["after"])
+    stock = timm.create_model("test_resnet", num_classes=3, checkpoint_path=tmp_path / "adapted-model.safetensors")
+    answers = embed(stock, DataLoader(names["target"], 32), layer=stock.fc)[0].argmax(1).tolist()
+    assert np.mean([answer == int(row["after"]) for answer, row in zip(answers, rows, strict=True)]) > 0.9
 
 
 @pytest.mark.parametrize(

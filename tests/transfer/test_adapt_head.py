@@ -247,8 +247,8 @@ def test_it_is_saved_loaded_exported_and_maps_each_row_by_itself(world, counts, 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": torch.tensor(3)}, "Upgrade"),
-        ({"bias": torch.zeros(3)}, "does not fit"),
+        ({"format_version": torch.tensor(99)}, "Upgrade"),
+        ({"old_bias": torch.zeros(3)}, "does not fit"),
         ({"adapted": torch.arange(CLASSES) + 1}, "does not fit"),
         ({"class_ids": torch.arange(3), "counts": torch.arange(3)}, "does not fit"),
         ({"outcome": torch.tensor(99)}, "does not fit"),
@@ -265,24 +265,14 @@ def test_an_empty_head_says_where_to_get_one():
             use(AdaptedHead())
 
 
-class Cosine(nn.Linear):
-    def forward(self, rows):
-        return super().forward(nn.functional.normalize(rows))
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"target_features": torch.ones(50, 47)}, "width 48, but target_features have width 47"),
-        ({"source_features": torch.ones(50, 49)}, "source_features have width 49"),
+        ({"target_features": torch.ones(50, 47)}, "target_features, of width 47"),
+        ({"source_features": torch.ones(50, 49)}, "source_features, of width 49"),
         ({"target_features": torch.full((50, 48), torch.nan)}, "Row 0 of target_features holds NaN"),
         ({"source_features": torch.full((50, 48), torch.inf)}, "Row 0 of source_features"),
         ({"target_features": (torch.ones(50, 48), None)}, "unpack what embed returns"),
-        ({"head": nn.Sequential(nn.Linear(48, 8), nn.ReLU(), nn.Linear(8, 8))}, "last linear layer"),
-        ({"head": Cosine(48, 8)}, "is a Cosine"),
-        ({"head": nn.Identity()}, "last linear layer"),
-        ({"head": NearestMean()}, "has not been fitted"),
-        ({"head": linear(torch.full((8, 48), torch.nan), None)}, "weights hold NaN"),
         ({"class_shares": [1, 1]}, "has 8 classes"),
         ({"class_shares": [-1] + [1] * 7}, "not negative"),
         ({"class_shares": [0] * 8}, "not all zero"),
@@ -314,13 +304,6 @@ def test_copies_of_unshifted_rows_are_no_shift(world):
     assert (
         adapt_head(world.head(), world.draw(EVEN)[0], world.draw([5] * 8)[0].repeat(20, 1)).report.action != "adapted"
     )
-
-
-def test_a_hook_that_changes_the_logits_is_refused(world):
-    head, rows = world.head(), world.draw(EVEN)[0]
-    head.register_forward_hook(lambda layer, inputs, logits: logits.index_fill(1, torch.tensor([0]), -1e4))
-    with pytest.raises(TypeError, match="perhaps in a hook"):
-        adapt_head(head, rows, rows)
 
 
 @pytest.mark.parametrize(("classes", "advised"), [(4, False), (2, True)])

@@ -26,7 +26,7 @@ def as_labels(labels: Any, rows: int, name: str = "labels") -> Labels:
     listed = _listed(labels, name)
     if len(listed) != rows:
         raise ValueError(f"Got {len(listed):,} {name} for {rows:,} rows of features. Give one label a row.")
-    listed = [label if type(label) in (int, str) else _plain(label, name) for label in listed]
+    listed = [label if type(label) in (int, str) else plain_label(label, name) for label in listed]
     classes = set(listed) - {None, "", -1, "-1"}  # NumPy writes -1 as "-1" among strings
     if len({isinstance(label, str) for label in classes}) > 1:
         raise TypeError(f"{name} mix strings and numbers, so 1 and '1' could be one class or two. Use one type.")
@@ -80,10 +80,10 @@ def _listed(labels: Any, name: str) -> list[Any]:
     return list(labels)
 
 
-def _plain(label: Any, name: str) -> int | str | None:
+def plain_label(label: Any, name: str) -> int | str | None:
     label = label.tolist() if hasattr(label, "tolist") else label
     if isinstance(label, list | tuple) and len(label) == 1:
-        return _plain(label[0], name)
+        return plain_label(label[0], name)
     if label is None or label is getattr(sys.modules.get("pandas"), "NA", None) or label != label:
         return None
     if isinstance(label, int | str):

@@ -22,7 +22,7 @@ _SAMPLE_ROWS, _SAMPLE_ROWS_A_CLASS = 8192, 32
 _WARNED_OF = (Outcome.FEW_TARGET_ROWS, Outcome.FEW_SOURCE_ROWS, Outcome.WRONG_SHARES)
 
 
-def adapt_head(head: nn.Module, source_features: Any, target_features: Any, *, class_shares: Any = None) -> AdaptedHead:
+def adapt_head(head: Any, source_features: Any, target_features: Any, *, class_shares: Any = None) -> AdaptedHead:
     """Adapts a trained classifier's last layer to a new domain, from unlabelled features and without gradient steps.
 
     It returns a new head, whose `report` says what was found and done. Where nothing has shifted, or the rows are too
@@ -30,7 +30,8 @@ def adapt_head(head: nn.Module, source_features: Any, target_features: Any, *, c
     features that it needs.
 
     Args:
-        head: An `nn.Linear` or a `NearestMean`. It is not changed.
+        head: Any linear map from features to logits: a module such as an `nn.Linear` or a `NearestMean`, a function
+            of a tensor, or a fitted scikit-learn classifier. It is not changed.
         source_features: The head's inputs, as (rows, width), on data like those that trained it. No labels are needed.
         target_features: Its inputs on the new domain. The work is done, and the new head lies, on their device.
         class_shares: What is known of the target's class mix: `None` for nothing, `"source"` for the mix of
@@ -51,7 +52,7 @@ def adapt_head(head: nn.Module, source_features: Any, target_features: Any, *, c
     """
     source, target = as_rows(source_features, "source_features"), as_rows(target_features, "target_features")
     with torch.no_grad(), without_autocast(target.device):
-        old = read_head(head, like=target)
+        old = read_head(head, {"source_features": source_features, "target_features": target_features}, like=target)
         _check_features({"source_features": source, "target_features": target}, old)
         as_in_source = isinstance(class_shares, str) and class_shares == "source"
         given = None if class_shares is None or as_in_source else read_shares(class_shares, old.classes, old.bias)
@@ -60,6 +61,7 @@ def adapt_head(head: nn.Module, source_features: Any, target_features: Any, *, c
             given = of_source.bincount(minlength=len(old.classes)).to(old.bias)
         decision = _decide(old, source, of_source, target, of_target, given)
         new = _assemble(old, decision, target, of_target)
+    new._replace_keys(head.state_dict() if isinstance(head, nn.Module) else ())
     if decision.outcome in _WARNED_OF:
         warnings.warn(f"adapt_head: the head is {new.report.action}. {new.report.reason}", stacklevel=2)
     return new
@@ -114,8 +116,8 @@ def _assemble(old: LinearHead, decision: _Decision, target: Tensor, of_target: T
     new._store(
         target.device,
         origin=old.origin,
-        weight=old.weight,
-        bias=old.bias,
+        old_weight=old.weight,
+        old_bias=old.bias,
         adapted=classes,
         **class_tensors(old.classes),
     )

@@ -1,19 +1,22 @@
 """The module that `adapt_head` returns, and its report."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from uniform_prior._migrations import upgrade_adapted_head
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior.features.rows import precise
 from uniform_prior.transfer.classifier import FittedClassifier
 from uniform_prior.transfer.domains import compressed
-from uniform_prior.transfer.heads import per_class
+from uniform_prior.transfer.linear_map import per_class
+from uniform_prior.transfer.placeholders import placeholder_keys, set_placeholders
+from uniform_prior.transfer.plain_linear import fit_linear
 
 MIN_TARGET_ROWS, MIN_CLASS_ROWS = 32, 3
 _RARE = 0.1  # of an even share
@@ -96,7 +99,7 @@ class AdaptedHead(FittedClassifier):
     """The classifier head that `adapt_head` returns: a module from features to logits.
 
     Put it in the place of your model's last layer. It maps each row by itself. Create one yourself only to load a saved
-    state into it. Its `classes` are a `NearestMean`'s labels, or else the numbers from 0.
+    state into it. Its `classes` are the old head's labels if it had any, or else the numbers from 0.
 
     Examples:
         >>> import torch
@@ -111,12 +114,13 @@ class AdaptedHead(FittedClassifier):
         ('adapted', torch.Size([5, 3]))
     """
 
+    FORMAT_VERSION = 3
     WHEN_EMPTY: ClassVar = "is empty. Call adapt_head(), or load the state of a head from it"
     SHAPES: ClassVar = {
         **FittedClassifier.SHAPES,
         "origin": ("width",),
-        "weight": ("logits", "width"),
-        "bias": ("logits",),
+        "old_weight": ("logits", "width"),
+        "old_bias": ("logits",),
         "adapted": ("adapted",),  # the logits that are corrected
         "scale": (),
         "correction": ("adapted", "corrected width"),  # of no width where only the bias changes
@@ -127,8 +131,8 @@ class AdaptedHead(FittedClassifier):
         "changed": (),
     }
     origin: Tensor
-    weight: Tensor
-    bias: Tensor
+    old_weight: Tensor
+    old_bias: Tensor
     adapted: Tensor
     scale: Tensor
     correction: Tensor
@@ -142,7 +146,7 @@ class AdaptedHead(FittedClassifier):
         """Logits in at least float32, as many as the original head gives."""
         rows = precise(self._checked(features))
         with without_autocast(rows.device):
-            logits = linear(rows - self.origin.to(rows), self.weight.to(rows), self.bias.to(rows))
+            logits = linear(rows - self.origin.to(rows), self.old_weight.to(rows), self.old_bias.to(rows))
             if not self.adapted.numel():
                 return logits
             adapted = self.adapted.to(rows.device)
@@ -150,7 +154,7 @@ class AdaptedHead(FittedClassifier):
             new = self.scale.to(rows) * old + self.correction_bias.to(rows)
             if self.correction.numel():
                 new = new + linear(compressed(rows), self.correction.to(rows))
-            if self.adapted.numel() == self.bias.numel():
+            if self.adapted.numel() == self.old_bias.numel():
                 return new
             # The best adapted class takes the place of the best old one, so the other classes win as often as before.
             new = new - new.amax(1, keepdim=True) + old.amax(1, keepdim=True)
@@ -169,9 +173,41 @@ class AdaptedHead(FittedClassifier):
         action, reason = _WORDS[Outcome(int(self.outcome))]
         return Report(action, reason, shift if shift >= 0 else math.nan, shares, int(self.changed) / rows)
 
+    def to_linear(self, features: Any) -> nn.Linear:
+        """A plain `nn.Linear` that imitates this head, so that the original model can load it and be fine-tuned.
+
+        Its attribute `agreement` is the share of rows on which it predicts this head's class, each row being left out
+        of the fit in its turn.
+
+        Args:
+            features: Rows like those that it will serve, such as the target's. The layer lies on their device.
+        """
+        return fit_linear(self, self._checked(features))
+
+    def _replace_keys(self, keys: Iterable[str]) -> None:
+        """`keys` are the old head's. A function or an estimator has none, and most likely stands for an `nn.Linear`."""
+        set_placeholders(self, dict.fromkeys(["weight", *keys]), self.format_version.device)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state_dict = upgrade_adapted_head(state_dict, prefix)
+        if prefix + "format_version" in state_dict:
+            self._replace_keys(placeholder_keys(state_dict, prefix))
+            state_dict = {prefix + "weight": self.weight} | state_dict
+        elif foreign := [key for key in state_dict if key.startswith(prefix)]:
+            raise ValueError(
+                f"This state holds {foreign[0]!r} but no {prefix + 'format_version'!r}, so it is of another head than "
+                "an AdaptedHead. Load it into the original model, before you replace the head."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_buffers": upgrade_adapted_head(state["_buffers"])})
+        if "weight" not in self._buffers:
+            self._replace_keys(())
+
     def _check_state(self, stored: Mapping[str, Any]) -> None:
         super()._check_state(stored)
-        logits, width = stored["weight"].shape
+        logits, width = stored["old_weight"].shape
         if not (
             stored["correction"].shape[1] in (0, width)
             and len(stored["class_ids"]) == logits + (logits == 1)
@@ -182,7 +218,10 @@ class AdaptedHead(FittedClassifier):
                 "This AdaptedHead's state does not fit together. Load what state_dict() returned, unchanged."
             )
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.extra_repr()})"  # without the placeholders
+
     def extra_repr(self) -> str:
-        if not self.weight.numel():
+        if not self.old_weight.numel():
             return "empty"
-        return "logits={}, width={}, {}".format(*self.weight.shape, self.report.action)
+        return "logits={}, width={}, {}".format(*self.old_weight.shape, self.report.action)

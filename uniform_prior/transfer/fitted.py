@@ -65,7 +65,7 @@ class FittedModule(nn.Module):
         if isinstance(version, Tensor) and version.numel() == 1 and version.item() > self.FORMAT_VERSION:
             raise ValueError(
                 f"The {owner}'s state has format version {version.item()}, and this release reads up to "
-                f"{self.FORMAT_VERSION}. Upgrade uniform-prior to load it."
+                f"{self.FORMAT_VERSION}. Upgrade uniform-prior to load it, unless another class saved it."
             )
         lengths: dict[str, int] = {}
         for name, axes in {"format_version": (), **self.SHAPES}.items():

@@ -1,16 +1,21 @@
 """The heads and class shares that users pass to `adapt_head`, turned into checked tensors."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 
-from uniform_prior.features.rows import precise
+from uniform_prior._support.copying import copy_without_graphs
+from uniform_prior._support.extras import import_extra
+from uniform_prior._support.labels import plain_label
+from uniform_prior._support.modes import in_mode
+from uniform_prior.features.rows import as_rows, precise
+from uniform_prior.transfer.classifier import FittedClassifier
+from uniform_prior.transfer.linear_map import LAST_LAYER, Scorer, per_class, read_linear_map, some_rows
 from uniform_prior.transfer.nearest_mean import NearestMean
-
-_PASSIVE_LAYERS = (nn.Dropout, nn.Identity, nn.Flatten)
 
 
 @dataclass(frozen=True)
@@ -27,50 +32,79 @@ class LinearHead:
         return per_class(linear(rows.to(self.weight) - self.origin, self.weight, self.bias))
 
 
-def per_class(logits: Tensor) -> Tensor:
-    return pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+def read_head(head: Any, features: dict[str, Any], like: Tensor) -> LinearHead:
+    """On the device of `like`, and in its precision if that is at least float32. Call it without gradients or autocast.
 
-
-def read_head(head: object, like: Tensor) -> LinearHead:
-    """On the device of `like`, and in its precision if that is at least float32."""
+    `features` are what the user passed, by the name of the argument. The head must be linear on them.
+    """
     like = precise(like[:0])
     if isinstance(head, NearestMean):
         if not head.means.numel():
             raise ValueError("head is a NearestMean that has not been fitted. Call its fit() first.")
         means = head.means.to(like)
+        if not means.isfinite().all():
+            raise ValueError("The class means overflowed in the cast to float16. Fit again, and leave them in float32.")
         weight = means - means.mean(0)
-        found = LinearHead(means.mean(0), weight, -weight.square().sum(1) / 2, head._labels())
-    else:
-        layer = _linear_layer(head)
-        weight = layer.weight.detach().to(like)
-        bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach().to(like)
-        found = LinearHead(torch.zeros_like(weight[0]), weight, bias, list(range(max(len(weight), 2))))
-    if not (found.weight.isfinite().all() and found.bias.isfinite().all()):
-        raise ValueError("The head's weights hold NaN or infinity. Load a checkpoint from before training diverged.")
-    return found
+        return LinearHead(means.mean(0), weight, -weight.square().sum(1) / 2, head._labels())
+    samples = {name: some_rows(as_rows(rows, name)) for name, rows in features.items()}
+    if hasattr(head, "fit") and not callable(head):
+        return _read_estimator(head, features, samples, like)
+    if not callable(head) or isinstance(head, nn.Identity):
+        raise TypeError(f"head must be a classifier, but is of the type {type(head).__name__}. {LAST_LAYER}")
+    owner = getattr(head, "__self__", head)  # a method's module
+    with in_mode(owner, training=False) if isinstance(owner, nn.Module) else nullcontext():
+        weight, bias = read_linear_map(_scorer(head), samples, like)
+    classes = head._labels() if isinstance(head, FittedClassifier) else list(range(max(len(weight), 2)))
+    return LinearHead(torch.zeros_like(weight[0]), weight, bias, classes)
 
 
-def _linear_layer(head: object) -> nn.Linear:
-    layers = list(head) if type(head) is nn.Sequential else [head]
-    active = [layer for layer in layers if not isinstance(layer, _PASSIVE_LAYERS)]
-    if len(active) != 1 or not isinstance(layer := active[0], nn.Linear) or not _acts_linearly(layer):
+def _scorer(head: Any) -> Scorer:
+    """A module gets rows of its own device and precision, and a function gets them as they are."""
+    tensors = [*head.parameters(), *head.buffers()] if isinstance(head, nn.Module) else []
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise ValueError("The head is a lazy module that has no weights yet. Load its checkpoint first.")
+    own = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+    if own is not None and own.element_size() < 4:
+        head = copy_without_graphs(head).float()
+    return lambda rows: _as_logits(head(rows.clone() if own is None else rows.to(precise(own), copy=True)), len(rows))
+
+
+def _read_estimator(head: Any, features: dict[str, Any], samples: dict[str, Tensor], like: Tensor) -> LinearHead:
+    """A classifier of scikit-learn's kind, or a pipeline or a search that ends in one."""
+    method = getattr(head, "decision_function", None) or getattr(head, "predict_log_proba", None)
+    if method is None or not hasattr(head, "classes_"):
         raise TypeError(
-            f"head must be a plain nn.Linear or a NearestMean, but is a {type(head).__name__} that does something "
-            "else, perhaps in a hook. Pass the model's last linear layer, and its inputs as features: "
-            'embed(model, loader, layer=that_layer, source="input").'
+            f"head is a {type(head).__name__} without classes_ or without a decision_function. "
+            "Pass a linear classifier that has been fitted, such as a LogisticRegression."
         )
-    return layer
+    columns = list(getattr(head, "feature_names_in_", ()))
+    for name, rows in features.items():
+        if columns and list(getattr(rows, "columns", columns)) != columns:
+            raise ValueError(f"{name} have other columns than the head knows. Pass {name}[head.feature_names_in_].")
+
+    def table(rows: Tensor) -> Any:
+        array = rows.cpu().double().numpy().copy()
+        return import_extra("pandas", extra="sklearn").DataFrame(array, columns=columns) if columns else array
+
+    weight, bias = read_linear_map(lambda rows: _as_logits(method(table(rows)), len(rows)), samples, like)
+    for rows in samples.values():
+        scores, answers = per_class(_as_logits(method(table(rows)), len(rows))), head.predict(table(rows)).tolist()
+        if scores.shape[1] != len(head.classes_) or head.classes_[scores.argmax(1).numpy()].tolist() != answers:
+            raise TypeError(
+                f"This {type(head).__name__} does not predict the class of the highest score. It may vote, use a "
+                "threshold of its own or give a row several labels. Pass a LogisticRegression or a LinearSVC."
+            )
+    classes = [plain_label(label, "the head's classes_") for label in head.classes_]
+    return LinearHead(torch.zeros_like(weight[0]), weight, bias, classes)
 
 
-def _acts_linearly(layer: nn.Linear) -> bool:
-    """A subclass or a hook may do anything. The call also refreshes a weight that a hook computes."""
-    if nn.parameter.is_lazy(layer.weight):
-        return False
-    probe = torch.arange(2 * layer.in_features, device=layer.weight.device).cos().view(2, -1).to(layer.weight)
-    try:
-        return torch.allclose(layer(probe), linear(probe, layer.weight, layer.bias), 1e-3, 1e-5, equal_nan=True)
-    except TypeError:  # it takes labels too, or returns more than logits
-        return False
+def _as_logits(output: Any, rows: int) -> Tensor:
+    if not hasattr(output, "__array__"):
+        raise TypeError(f"it returns a {type(output).__name__}.")
+    logits = output if isinstance(output, Tensor) else torch.from_numpy(output.__array__().copy())
+    if not logits.is_floating_point() or logits.dim() not in (1, 2) or len(logits) != rows:
+        raise TypeError(f"it returns {logits.dtype} of the shape {tuple(logits.shape)} for {rows} rows.")
+    return logits.reshape(rows, -1)
 
 
 def read_shares(shares: Any, classes: list[Any], like: Tensor) -> Tensor:
