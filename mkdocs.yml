@@ -89,7 +89,7 @@ nav:
       - augmented-tasks.md
       - references.md
   - Results:
-      - results.md
+      - results.md # site_hooks.py adds the pages in results/
       - default-benchmark.md
       - regularizer-suite.md
       - transfer-benchmark.md

@@ -8,7 +8,7 @@ from typing import Any
 from common.augmented import contrastive, recipe, simclr, umtra
 from common.augmented.cells import recipe_cells
 from common.augmented.settings import RecipeSettings, Settings
-from common.augmented.summary import tables
+from common.augmented.summary import summary, tables
 from common.harness import Benchmark, Cell, Options, Run, main
 from common.optional_data import present
 
@@ -84,6 +84,7 @@ BENCHMARK = Benchmark(
     },
     add_arguments=add_arguments,
     tables=tables,
+    summary=summary,
 )
 
 if __name__ == "__main__":

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from common.collapse import sources, summary, training
-from common.collapse.cases import CASES, TUNING
+from common.collapse.cases import CASES, FEW_CLASSES, TUNING
 from common.collapse.summary import DEFAULT, LONG, PLAIN, TUNED
-from common.harness import Benchmark, Cell, Options, main
+from common.harness import Benchmark, Cell, Options, Results, main
+from common.harness.summary import mean_change
 
 SMOOTHING = {f"label smoothing {each:g}": {"label_smoothing": each} for each in (0.03, 0.1, 0.3)}
 DECAY = {f"weight decay {each:g}": {"weight_decay": each} for each in (3e-4, 2e-3, 1e-2)}
@@ -46,6 +47,12 @@ def cells(options: Options) -> Iterator[Cell]:
             )
 
 
+def after_few_classes(results: Results) -> str:
+    cases = [name for name, case in CASES.items() if case.labels <= FEW_CLASSES]
+    change = mean_change(results, [DEFAULT, *CONTROLS], "recall@1", cases)
+    return change and f"after training on at most {FEW_CLASSES} classes, {change}"
+
+
 BENCHMARK = Benchmark(
     name="collapse",
     title="The default regularizer, where features collapse and where they do not",
@@ -56,6 +63,7 @@ BENCHMARK = Benchmark(
     add_arguments=add_arguments,
     tables=summary.tables,
     plot=summary.plot,
+    summary=after_few_classes,
 )
 
 if __name__ == "__main__":

@@ -175,6 +175,7 @@ def _row(*figures: float) -> dict[str, float]:
 
 # The meta step size falls to 0, which flattens the curve of a run of any length.
 _claim = partial(Claim, needs_paper_scale=True)
+_ABLATION_ASKS = "Does diversity alone beat no pre-training on mini-ImageNet?"
 
 BENCHMARK = Benchmark(
     name="divergent_fewshot",
@@ -190,6 +191,7 @@ BENCHMARK = Benchmark(
         "largest_class": "Images in a task's largest class, after pre-training (%)",
     },
     seeds={"smoke": 1, "cpu": 3, "paper": 3},
+    paper_title="Divergent Search",
     paper={
         (OMNIGLOT, "fixed random labels"): _row(21.11, 20.84, 26.05, 25.60),
         (OMNIGLOT, "random initialization"): _row(34.11, 33.64, 66.28, 64.29),
@@ -206,16 +208,22 @@ BENCHMARK = Benchmark(
     },
     claims=[
         *(
-            _claim(table, cell, variant, "random initialization", metric)
+            _claim(table, cell, variant, "random initialization", metric, question=question, control="random search")
             for table, cell in (("Table 2", OMNIGLOT), ("Table 3", MINI_IMAGENET))
-            for variant, metric in (("search", "test_5_shot"), ("search", "test_1_shot"), ("fixed random labels", None))
+            for variant, metric, question in (
+                ("search", "test_5_shot", f"Does the search beat no pre-training in 5-shot accuracy on {cell}?"),
+                ("search", "test_1_shot", ""),
+                ("fixed random labels", None, ""),
+            )
         ),
         _claim("Table 4", MINI_IMAGENET, "random search", "random initialization"),
-        _claim("Table 4", MINI_IMAGENET, "diversity only", "random initialization"),
+        _claim("Table 4", MINI_IMAGENET, "diversity only", "random initialization", question=_ABLATION_ASKS),
         _claim("Table 4", MINI_IMAGENET, "search", "diversity only"),
     ],
     add_arguments=add_arguments,
     figures=draw_figures,
+    captions={f"{name.lower()}-tsne": f"t-SNE maps of example tasks on {name}, by method" for name in PROTOCOLS}
+    | {f"{name.lower()}-curve": f"Each method's accuracy on {name} along pre-training" for name in PROTOCOLS},
 )
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from common.divergent.models import placed, reptile_network
 from common.divergent.settings import META_BATCH, OMNIGLOT, PROTOCOLS, Settings
 from common.harness import Benchmark, Cell, Options, Results, Run, main
 from common.harness.stopwatch import Stopwatch
+from common.harness.summary import mean_change
 from common.harness.tables import wide_table
 from uniform_prior import Reptile, diagnose
 
@@ -152,6 +153,8 @@ BENCHMARK = Benchmark(
     add_arguments=add_arguments,
     tables=tables,
     plot=plot_long_curves,
+    summary=lambda results: mean_change(results, ["search"]),
+    captions={"": "Each method's accuracy on validation characters along pre-training"},
     seeds={"smoke": 1, "cpu": 5, "paper": 5},
 )
 

@@ -8,7 +8,7 @@ from common.harness import main
 
 BENCHMARK = benchmark(
     name="dml_cars",
-    title="Deep metric learning, by default on Cars196",
+    subject="Cars196",
     data_set="cars196",
     cpu=replace(CPU, stored_size=(96, 128), size=(96, 128), batch=40),
     # Figures that could not be read from the paper's text are left out.

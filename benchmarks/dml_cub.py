@@ -21,7 +21,7 @@ def at_full_length(settings: Settings, half: ImageSet) -> Settings:
 
 BENCHMARK = benchmark(
     name="dml_cub",
-    title="Deep metric learning, by default on CUB-200",
+    subject="CUB-200",
     data_set="cub",
     cpu=replace(CPU, stored_size=(128, 128), size=(128, 128), batch=32),
     cpu_cells={

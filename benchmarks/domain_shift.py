@@ -35,6 +35,7 @@ BENCHMARK = Benchmark(
     seeds={"smoke": 1, "cpu": 3, "paper": 5},
     tables=summary.tables,
     plot=summary.plot,
+    summary=summary.summary,
 )
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from common.dml.table import CPU, PAPER, SMOKE
 from common.dml.training import train_and_score
 from common.gain_curves import plot_gain_curves
 from common.harness import Benchmark, Cell, Options, Run, main
+from common.harness.summary import mean_change
 from common.optional_data import present
 from common.own_weight import with_weight_flag
 
@@ -76,6 +77,8 @@ BENCHMARK = with_weight_flag(
         run=run,
         metrics={"score": "Accuracy on the target's test images, or Recall@1 on the test classes (%)"},
         plot=plot_gain_curves,
+        summary=lambda results: mean_change(results, list(VARIANTS)[1:]),
+        captions={"": "Each variant's gain over no regularizer against the steps of training, with 95% intervals"},
     )
 )
 

@@ -81,7 +81,8 @@ def claims() -> Iterator[Claim]:
         figures = FIGURES.get(key, {})
         for baseline in ("plain", *(rival for rival in RIVALS if rival in figures)):
             if baseline not in figures or figures["UR"] > figures[baseline]:
-                yield Claim("Table 2.1", cell_name(*key), "UR", baseline)
+                question = "Does the regularizer raise few-shot accuracy?" if baseline == "plain" else ""
+                yield Claim("Table 2.1", cell_name(*key), "UR", baseline, question=question)
 
 
 def departures(settings: Settings, shrunk: bool) -> str:

@@ -92,6 +92,7 @@ METRICS = {
     "seen": "Accuracy over seen domains (%)",
     "unseen": "Accuracy over unseen domains (%)",
 }
+QUESTIONS = {"accuracy": "Does the regularizer raise URT's few-shot accuracy across domains?"}
 
 BENCHMARK = Benchmark(
     name="meta_urt",
@@ -101,9 +102,10 @@ BENCHMARK = Benchmark(
     metrics=METRICS,
     # Means of the paper's figures by domain. Most of plain URT's are missing from our copy of it.
     paper={("Meta-Dataset", "URT + UR"): {"accuracy": 75.77, "seen": 78.78, "unseen": 63.75}},
-    claims=[Claim("Table 2.2", "Meta-Dataset", "URT + UR", "URT", metric=metric) for metric in METRICS],
+    claims=[Claim("Table 2.2", "Meta-Dataset", "URT + UR", "URT", m, question=QUESTIONS.get(m, "")) for m in METRICS],
     add_arguments=add_arguments,
     figures=draw_domains,
+    captions={"domains": "Each variant's accuracy on each domain"},
 )
 BENCHMARK = with_weight_flag(BENCHMARK)
 

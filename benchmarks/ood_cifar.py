@@ -122,6 +122,7 @@ def run(run: Run[Settings]) -> dict[str, float]:
     return {"accuracy": accuracy(model, distorted(test), inputs), "clean_accuracy": accuracy(model, test, inputs)}
 
 
+QUESTION = "Does the regularizer raise accuracy on distorted CIFAR-10?"
 TABLE_5 = {"ResNet-18": (35.6, 41.3), "WideResNet-50": (39.6, 43.9), "ResNeXt-50": (40.1, 43.8)}
 
 BENCHMARK = Benchmark(
@@ -138,7 +139,7 @@ BENCHMARK = Benchmark(
         for cell, figures in TABLE_5.items()
         for variant, figure in zip(("none", "uniformity"), figures, strict=True)
     },
-    claims=[Claim("Table 5", cell, "uniformity", "none") for cell in TABLE_5],
+    claims=[Claim("Table 5", cell, "uniformity", "none", question=QUESTION) for cell in TABLE_5],
 )
 BENCHMARK = with_weight_flag(BENCHMARK)
 

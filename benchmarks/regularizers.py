@@ -57,6 +57,7 @@ BENCHMARK = Benchmark(
     add_arguments=add_arguments,
     tables=summary.tables,
     plot=summary.plot,
+    summary=summary.leaders,
 )
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ BENCHMARK = Benchmark(
     seeds={"smoke": 1, "cpu": 1, "paper": 3},
     tables=summary.tables,
     plot=summary.plot,
+    summary=summary.leaders,
 )
 
 if __name__ == "__main__":

@@ -56,6 +56,7 @@ BENCHMARK = Benchmark(
     add_arguments=add_arguments,
     tables=summary.tables,
     plot=summary.plot,
+    summary=summary.summary,
 )
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ how much of a gain comes from merely keeping the features small.
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -194,6 +195,8 @@ TABLE_4_CELLS = {
     for method, row in TABLE_4.items()
     for (source, target), figures in zip(PAIRS, row, strict=True)
 }
+_helps = partial(Claim, "Table 4", question="Does the regularizer raise accuracy on another set of digits?")
+_wider_helps = partial(Claim, "Table 1", question="Does a wider Gaussian prior raise accuracy on other digits?")
 
 BENCHMARK = Benchmark(
     name="zsda_digits",
@@ -211,9 +214,9 @@ BENCHMARK = Benchmark(
     },
     claims=[
         # Without target labels no curve shows whether ADDA has finished, so a shortened run refutes nothing.
-        *(Claim("Table 4", cell, "uniformity", "none", needs_paper_scale="ADDA" in cell) for cell in TABLE_4_CELLS),
-        *(Claim("Table 1", cell, "N(0, 10)", "N(0, 0.1)") for cell in TABLE_1),  # a wider prior transfers better
-        *(Claim("Table 1", cell, "uniformity", "N(0, 10)") for cell in TABLE_1),  # and the uniform one best
+        *(_helps(cell, "uniformity", "none", needs_paper_scale="ADDA" in cell) for cell in TABLE_4_CELLS),
+        *(_wider_helps(cell, "N(0, 10)", "N(0, 0.1)") for cell in TABLE_1),
+        *(Claim("Table 1", cell, "uniformity", "N(0, 10)") for cell in TABLE_1),
     ],
     revision=2,
 )

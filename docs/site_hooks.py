@@ -21,7 +21,11 @@ CODE_OR_LINK = re.compile(r"(`+).*?\1|(?<=\]\()(?!\w+:)(?P<link>[^)#\s]+)(?=[)#]
 
 
 def on_config(config: MkDocsConfig) -> None:
-    """The reference shows only the members that api.md promises."""
+    """Every script's results are in the navigation, and the reference shows only the members that api.md promises."""
+    (section,) = (entry["Results"] for entry in config.nav or () if "Results" in entry)
+    section.insert(
+        1, {"By script": [{page.stem: f"results/{page.name}"} for page in sorted(DOCS.glob("results/*.md"))]}
+    )
     code = re.findall(r"```.*?```|`.*?`", (DOCS / "api.md").read_text(encoding="utf-8"), flags=re.DOTALL)
     names = sorted(set(re.findall(r"(\w+)[(`]", " ".join(code))))
     config.plugins["mkdocstrings"].config.handlers["python"]["options"]["filters"] = [f"^({'|'.join(names)})$"]

@@ -77,7 +77,7 @@ BENCHMARK = Benchmark(
     run=run,
     metrics={"error": "Squared error"},
     paper={("fast", "plain"): 0.25, ("fast", "decay"): 0.5},
-    claims=[Claim("Table 1", "fast", "decay", "plain"), Claim("Table 1", "absent", "decay", "plain")],
+    claims=[Claim("Table 1", cell, "decay", "plain", question="Does decay matter?") for cell in ("fast", "absent")],
     add_arguments=add_arguments,
 )
 

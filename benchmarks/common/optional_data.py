@@ -1,5 +1,6 @@
 """Some sets have no public download. A script that compares on several sets goes on without those."""
 
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 
 from common import data
 from common.harness import Options
+from common.harness.pages import wrapped
 
 Loaded = TypeVar("Loaded")
 
@@ -22,5 +24,5 @@ def try_loading(name: str, options: Options, load: Callable[[Path | None], Loade
         return load(options.data)
     except data.DataMissing as error:
         if options.rank == 0:
-            print(f"Leaving out what needs {name}. {error}", flush=True)
+            print(wrapped(f"Leaving out what needs {name}. {error}"), file=sys.stderr)
         return None

@@ -72,9 +72,9 @@ def test_a_missing_set_leaves_out_only_its_own_cells(script, kept, tmp_path, cap
         listed("usps")
     capsys.readouterr()
     listed("omniglot")
-    printed = capsys.readouterr().out
-    assert printed.count("Leaving out what needs mini_imagenet") == 1
-    assert f"\n{kept}" in printed
+    printed, notices = capsys.readouterr()
+    assert notices.count("Leaving out what needs mini_imagenet") == 1
+    assert printed.startswith(kept)
 
 
 def test_a_mistyped_domain_gets_the_known_names(folder):
@@ -102,7 +102,7 @@ def test_urt_says_where_meta_dataset_belongs_and_finds_it_there(tmp_path, capsys
     flags = ["--list", "--scale", "paper", "--data", str(tmp_path)]
     with pytest.raises(SystemExit, match="No cell has its data"):
         main(meta_urt.BENCHMARK, flags)
-    assert "meta_dataset/ under --data, as ilsvrc_2012" in capsys.readouterr().out
+    assert "meta_dataset/ under --data, as ilsvrc_2012" in " ".join(capsys.readouterr().err.split())
     write_meta_dataset(tmp_path)
     main(meta_urt.BENCHMARK, flags)
     assert "Meta-Dataset: URT + UR" in capsys.readouterr().out

@@ -62,11 +62,11 @@ def test_a_backbone_and_a_set_are_kept_out_of_tuning():
     assert {case.data for case in tuned} < {case.data for case in CASES}
 
 
-def test_a_users_folders_and_model_give_the_table(tmp_path, capsys):
+def test_a_users_folders_and_model_give_the_table(tmp_path):
     images = class_folders(tmp_path / "my *birds*", [8, 8, 8, 8, 8, 1, 8, 5])
     flags = ("--images", str(images), "--backbone", "test_vit", "--size", "48")
     smoke(transfer.BENCHMARK, tmp_path / "unused", tmp_path / "out", *flags)
-    assert r"| test_vit on my \*birds\* |" in capsys.readouterr().out
+    assert r"| test_vit on my \*birds\* |" in (tmp_path / "out" / "transfer.smoke.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_the_paper_scale_covers_every_figure_with_the_papers_protocol(folder):
 
 def test_the_cpu_scale_keeps_every_method_and_says_how_it_is_shrunk(tmp_path, capsys):
     planned = cells(small_data.write(tmp_path, "mnist", "usps"), "cpu")
-    assert "Leaving out what needs svhn" in capsys.readouterr().out
+    assert "Leaving out what needs svhn" in capsys.readouterr().err
     assert {variant for cell in planned.values() for variant in cell.variants} > {name for _, name in BENCHMARK.paper}
     assert all(cell.departures and cell.settings.steps >= 3000 for cell in planned.values())
 

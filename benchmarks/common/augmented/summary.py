@@ -1,7 +1,8 @@
 """The tables of augmented_fewshot.py."""
 
-from common.augmented.cells import MINI_IMAGENET, OMNIGLOT
+from common.augmented.cells import HELD_OUT, MINI_IMAGENET, OMNIGLOT, OURS, TUNING
 from common.harness import Results, Row
+from common.harness.summary import mean_change
 from common.harness.tables import titled, wide_table
 
 _SHOTS = ("1-shot", "5-shot")
@@ -20,6 +21,11 @@ def _subject(row: Row) -> str:
     if row.cell.startswith((OMNIGLOT, MINI_IMAGENET)):
         return _LITERATURE
     return _REGULARIZERS if row.cell.startswith("Regularizers") else _KINDS
+
+
+def summary(results: Results) -> str:
+    kinds = [row.cell for row in results.rows if row.cell.endswith((TUNING, HELD_OUT))]
+    return mean_change(results, [OURS, "untrained encoder"], "5-shot", kinds)
 
 
 def tables(results: Results) -> list[str]:

@@ -62,7 +62,7 @@ SMOKE = replace(
 def benchmark(
     *,
     name: str,
-    title: str,
+    subject: str,
     data_set: str,
     cpu: Settings,
     paper: Mapping[tuple[str, str], Mapping[str, float]],
@@ -71,9 +71,10 @@ def benchmark(
     """`cpu_cells` changes cells of the `cpu` scale, by name. Under a new name it adds one, from the settings `cpu`."""
     # In a few epochs at its own rate the discriminator hardly learns, so a short run cannot refute a claim.
     gain = partial(Claim, variant=REGULARIZED, baseline=BASELINE, needs_paper_scale=True, full_length_cell=FULL_LENGTH)
+    raises = f"Does the regularizer raise {{}} on {subject}?"
     declared = Benchmark(
         name=name,
-        title=title,
+        title=f"Deep metric learning, by default on {subject}",
         cells=partial(_cells, data_set, {"smoke": SMOKE, "cpu": cpu, "paper": PAPER}, cpu_cells or {}),
         run=_run,
         metrics={
@@ -84,13 +85,16 @@ def benchmark(
         },
         paper=paper,
         claims=[
-            *(gain("Table 3", loss, metric=metric) for loss in OBJECTIVES for metric in ("recall@1", "nmi")),
-            *(gain("Table 3", cell, metric="recall@1") for cell in LITERATURE),
+            *(gain("Table 3.1", loss, metric="recall@1") for loss in OBJECTIVES),
+            # Our copy of the paper lacks that table's Recall@1.
+            *(gain("Table 3.1", loss, metric="nmi", question=raises.format("NMI")) for loss in OBJECTIVES),
+            *(gain("Table 3.2", cell, metric="recall@1", question=raises.format("Recall@1")) for cell in LITERATURE),
             # The paper does not say which loss it measured; this is the one that it takes further.
             gain("Section 4.6", "multi-similarity", metric="density", relative_gain=0.3),
         ],
         add_arguments=_add_arguments,
         figures=figures,
+        captions={"umap": "UMAP maps of the training and test classes' features, with and without the regularizer"},
     )
     return with_weight_flag(declared)
 

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,9 @@ class Benchmark(Description):
         figures: Draws the script's own figures once the runs have finished.
         tables: Gives the Markdown tables, where one line for each variant of each cell would be too many.
         plot: Likewise draws the main plot, and returns its path.
+        summary: For a script without claims, what it found, through `mean_change` or `changed`. By default, or where
+            it returns "", that is the mean change of the first variant that has a baseline.
+        captions: What each figure shows, by its name, for readers who cannot see it. The main plot's name is "".
     """
 
     cells: Callable[[Options], Iterable[Cell]]
@@ -30,3 +33,5 @@ class Benchmark(Description):
     figures: Callable[[Results], object] | None = None
     tables: Callable[[Results], list[str]] | None = None
     plot: Callable[[Results], Path] | None = None
+    summary: Callable[[Results], str] | None = None
+    captions: Mapping[str, str] = field(default_factory=dict)

@@ -10,12 +10,9 @@ from common.harness.intervals import Estimate, difference_of
 from common.harness.results import Results, Row
 
 MIN_SEEDS = 3
-REPRODUCED, NOT_REPRODUCED, INCONCLUSIVE, NOT_RUN = VERDICTS = (
-    "reproduced",
-    "not reproduced",
-    "inconclusive",
-    "not run",
-)
+REPRODUCED, NOT_REPRODUCED, INCONCLUSIVE, NOT_RUN = "reproduced", "not reproduced", "inconclusive", "not run"
+AS_CLAIMED, IN_DIRECTION = "", "in direction; the paper gives no size"
+SMALLER, OPPOSITE, NO_EFFECT = "a smaller effect", "the opposite effect", "no clear effect"
 
 
 @dataclass(frozen=True)
@@ -65,6 +62,12 @@ def _test(claim: Claim, metric: str, gain: float | None, results: Results, row: 
     return Finding(claim, verdict, reason, gain, difference, row.cell, results.scale)
 
 
+def toward_claim(difference: Estimate, gain: float | None, *, lower_is_better: bool) -> list[float]:
+    """The interval's ends, counted in the direction of the paper's effect."""
+    direction = math.copysign(1, gain) if gain else -1 if lower_is_better else 1
+    return sorted(direction * end for end in difference.interval)
+
+
 def judge(
     difference: Estimate,
     gain: float | None,
@@ -82,15 +85,11 @@ def judge(
         return INCONCLUSIVE, "the seeds show no spread"
     if not baseline_converged:
         return INCONCLUSIVE, "the baseline had not converged"
-    direction = math.copysign(1, gain) if gain else -1 if lower_is_better else 1
-    low, high = sorted(direction * end for end in difference.interval)
+    low, high = toward_claim(difference, gain, lower_is_better=lower_is_better)
     if high < abs(gain or 0):
         if not variant_converged:
             return INCONCLUSIVE, "short of the paper, but the method had not converged"
-        return (
-            NOT_REPRODUCED,
-            "a smaller effect" if low > 0 else "the opposite effect" if high < 0 else "no clear effect",
-        )
+        return NOT_REPRODUCED, SMALLER if low > 0 else OPPOSITE if high < 0 else NO_EFFECT
     if low > 0:
-        return REPRODUCED, "" if gain else "in direction; the paper gives no size"
+        return REPRODUCED, AS_CLAIMED if gain else IN_DIRECTION
     return INCONCLUSIVE, "the interval holds both zero and the paper's effect" if gain else "the interval holds zero"

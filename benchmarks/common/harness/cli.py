@@ -10,13 +10,13 @@ from common.harness.definition import Options
 from common.harness.execution import end_with_parent, other_workers, unfinished, work
 from common.harness.jobs import Job, matches, plan
 from common.harness.options import parse
+from common.harness.pages import for_terminal, page
 from common.harness.results import Results, result_path
 from common.harness.storage import read_records
-from common.harness.tables import describe
 
 
 def main(benchmark: Benchmark, argv: Sequence[str] | None = None) -> Results:
-    """Run what the flags ask for, then print the tables and draw the figures."""
+    """Run what the flags ask for, then print the summary, and write the tables and the figures."""
     argv = sys.argv[1:] if argv is None else argv
     options = parse(benchmark, argv)
     end_with_parent()
@@ -38,7 +38,7 @@ def main(benchmark: Benchmark, argv: Sequence[str] | None = None) -> Results:
 def _run(benchmark: Benchmark, options: Options, argv: Sequence[str]) -> Results:
     if options.rank == 0:
         reason = "" if options.scale_was_given else ", the default on this device (see --scale)"
-        print(f"{benchmark.title}\nDevice {options.device}, scale {options.scale}{reason}", flush=True)
+        print(f"{benchmark.title}\nDevice {options.device}, scale {options.scale}{reason}", file=sys.stderr)
     jobs = plan(benchmark, list(benchmark.cells(options)), options)
     if options.list:
         print(*dict.fromkeys(job.label for job in jobs), sep="\n")
@@ -47,7 +47,7 @@ def _run(benchmark: Benchmark, options: Options, argv: Sequence[str]) -> Results
     file = result_path(options.out, benchmark.name, options.scale)
     remaining = len(unfinished(jobs, file))
     if options.rank == 0:
-        print(f"Runs: {len(jobs)}, of which finished: {len(jobs) - remaining}. Workers: {options.workers}", flush=True)
+        print(f"Runs: {len(jobs)}, finished: {len(jobs) - remaining}, workers: {options.workers}", file=sys.stderr)
     starts_workers = options.rank == 0 and not options.under_torchrun
     with other_workers(min(options.workers, remaining) - 1 if starts_workers else 0, benchmark, argv, options):
         work(benchmark, jobs, file, options)
@@ -85,8 +85,11 @@ def _report(benchmark: Benchmark, results: Results, options: Options) -> Results
     if options.rank == 0:
         from common.harness.plots import plot  # matplotlib is slow to import, and workers never need it
 
-        print(f"\n{describe(benchmark, results)}\n", flush=True)
+        print(f"{for_terminal(benchmark, results)}\n", flush=True)
         print(f"Plot: {(benchmark.plot or plot)(results)}")
         if benchmark.figures is not None:
             benchmark.figures(results)
+        tables = results.figure().with_suffix(".md")
+        tables.write_text(page(benchmark, [results], results.folder), encoding="utf-8")
+        print(f"All the tables: {tables}")
     return results

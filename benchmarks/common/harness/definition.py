@@ -65,6 +65,8 @@ class Claim:
         lower_is_better: The direction of a claim for which the paper gives no figures.
         needs_paper_scale: Whether smaller scales are too short to refute it, however flat their curves.
         full_length_cell: The exception: a cell that takes as many steps as the paper, at its rates.
+        question: Claims that share one differ only in their cell, and their mean gives the table's verdict.
+        control: A variant whose gain is shown beside that verdict.
     """
 
     source: str
@@ -76,6 +78,8 @@ class Claim:
     lower_is_better: bool = False
     needs_paper_scale: bool = False
     full_length_cell: str | None = None
+    question: str = ""
+    control: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +92,7 @@ class Description:
         metrics: The label of each metric that gets a table. The first is the headline. Others are only recorded.
         seeds: The default number of seeds at each scale.
         paper: The paper's figures by (cell, variant): the headline metric, or several by name.
+        paper_title: Which paper that is.
         claims: What the paper claims, including what no scale here runs.
         revision: Raise it when a change to the code changes results, so that old ones are not reused.
     """
@@ -97,6 +102,7 @@ class Description:
     metrics: Mapping[str, str]
     seeds: Mapping[str, int] = field(default_factory=lambda: {"smoke": 1, "cpu": 3, "paper": 5})
     paper: Mapping[tuple[str, str], float | Mapping[str, float]] = field(default_factory=dict)
+    paper_title: str = "Uniform Priors"
     claims: Sequence[Claim] = ()
     revision: int = 1
 

@@ -19,6 +19,7 @@ from common.harness.benchmark import Benchmark
 from common.harness.definition import Options
 from common.harness.jobs import Job, plain
 from common.harness.options import WORKER_VARIABLE
+from common.harness.pages import wrapped
 from common.harness.randomness import seed_everything
 from common.harness.run import Run
 from common.harness.storage import RESULT_FORMAT, Record, append_record, lock_of, read_records
@@ -65,8 +66,8 @@ def _attempt(benchmark: Benchmark, job: Job, file: Path) -> bool:
     append_record(file, _record(job, run, metrics))
     shutil.rmtree(checkpoints, ignore_errors=True)
     shown = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items() if name in benchmark.metrics)
-    tqdm.write(f"{job.label}, seed {job.seed}: {shown} ({run.seconds:.0f} s)")
-    sys.stdout.flush()
+    if job.options.scale != "smoke":
+        tqdm.write(wrapped(f"{job.label}, seed {job.seed}: {shown} ({run.seconds:.0f} s)"), file=sys.stderr)
     return True
 
 

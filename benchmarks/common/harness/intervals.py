@@ -33,6 +33,17 @@ class Estimate:
         return f"{mean} [{low}, {high}]" if math.isfinite(self.interval[0]) else mean
 
 
+def mean_of(estimates: Sequence[Estimate]) -> Estimate:
+    """Of independent estimates, each with seeds of its own, with Welch's interval. The count is the smallest."""
+    from scipy.stats import t  # slow to import
+
+    freedoms = np.array([each.count - 1 for each in estimates])
+    variances = (np.array([each.interval[1] - each.mean for each in estimates]) / t.ppf(0.975, freedoms)) ** 2
+    mean, total = float(np.mean([each.mean for each in estimates])), variances.sum()
+    reach = float(t.ppf(0.975, total**2 / (variances**2 / freedoms).sum()) * total**0.5 / len(estimates))
+    return Estimate(mean, math.nan, int(freedoms.min()) + 1, (mean - reach, mean + reach))
+
+
 def by_seed(values: Mapping[int, float], baseline: Mapping[int, float]) -> dict[int, float]:
     """The differences, on the seeds that both have."""
     return {seed: values[seed] - baseline[seed] for seed in sorted(values.keys() & baseline.keys())}

@@ -27,8 +27,7 @@ def drawing(results: Results, size: tuple[float, float], name: str = "", *, titl
 
 def plot(results: Results) -> Path:
     """The default: each run's score, and the paired differences, beside the paper's."""
-    benchmark = results.benchmark
-    metric = next((m for m in benchmark.metrics if any(row.values(m) for row in results.rows)), benchmark.headline)
+    benchmark, metric = results.benchmark, results.metric
     rows = [row for row in results.rows if row.values(metric)]
     with drawing(results, (12, 1.8 + 0.26 * len(rows))) as figure:
         scores, differences = figure.subplots(1, 2, sharey=True)

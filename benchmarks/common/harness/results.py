@@ -91,6 +91,12 @@ class Results:
         stored = {scale: read_records(result_path(folder, benchmark.name, scale)) for scale in SCALES}
         return [cls(benchmark, scale, folder, records) for scale, records in stored.items() if records]
 
+    @property
+    def metric(self) -> str:
+        """The first that any row has."""
+        recorded = (metric for metric in self.benchmark.metrics if any(row.values(metric) for row in self.rows))
+        return next(recorded, self.benchmark.headline)
+
     def row(self, cell: str, variant: str | None) -> Row | None:
         return next((row for row in self.rows if (row.cell, row.variant) == (cell, variant)), None)
 

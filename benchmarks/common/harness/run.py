@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -159,7 +160,8 @@ class Run(Generic[S]):
         for name, part in parts.items():
             restore(part, saved["parts"][name])
         self._started = time.monotonic() - saved["seconds"]
-        tqdm.write(f"Resuming {self._job.label}, seed {self.seed}, {stage}, from step {parts['progress'].step}")
+        step = parts["progress"].step
+        tqdm.write(f"Resuming {self._job.label}, seed {self.seed}, {stage}, from step {step}", file=sys.stderr)
         return True
 
     def _bar(self, stage: str, done: int, steps: int) -> tqdm:

@@ -1,24 +1,15 @@
-"""Results as Markdown, which reads as well in a terminal as in the docs."""
+"""Results as Markdown tables."""
 
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from common.harness.benchmark import Benchmark
-from common.harness.claims import NOT_RUN, Finding, findings
+from common.harness.claims import Finding
 from common.harness.intervals import Estimate
 from common.harness.results import Results, Row
 
-
-def describe(benchmark: Benchmark, results: Results) -> str:
-    """What a script prints when it ends."""
-    tested = [finding for finding in findings(benchmark, [results]) if finding.verdict != NOT_RUN]
-    parts = [*metric_tables(benchmark, results), cells_table(results)]
-    if tested:
-        parts.append(claims_table(benchmark, tested))
-    if results.scale == "smoke":
-        parts.append("The smoke scale only shows that the code runs. Its figures mean nothing.")
-    return "\n\n".join(parts)
+_OFTEN_CONSTANT = {"Source", "Claim", "Scale", "Seeds", "Against", "Converged/seeds", "Data"}
 
 
 def metric_tables(benchmark: Benchmark, results: Results) -> list[str]:
@@ -42,7 +33,7 @@ def _metric_table(results: Results, metric: str) -> str:
         for names, row in _named(rows)
     ]
     compared = ["Against", "Difference [95%]", "Paper's"]
-    return table(["Cell", "Variant", "Ours ± s.d.", "Paper", *compared, "Converged/seeds"], lines)
+    return _folded(["Cell", "Variant", "Ours ± s.d.", "Paper", *compared, "Converged/seeds"], lines)
 
 
 def wide_table(results: Results, rows: Sequence[Row], columns: Mapping[str, str], *, compared: Sequence[str]) -> str:
@@ -58,7 +49,7 @@ def wide_table(results: Results, rows: Sequence[Row], columns: Mapping[str, str]
         for names, row in _named(rows)
     ]
     gains = [f"Difference in {metric} [95%]" for metric in compared]
-    return table(["Cell", "Variant", "Seeds", *columns.values(), "Against", *gains], lines)
+    return _folded(["Cell", "Variant", "Seeds", *columns.values(), "Against", *gains], lines)
 
 
 def _named(rows: Sequence[Row]) -> Iterator[tuple[tuple[str, str], Row]]:
@@ -73,7 +64,7 @@ def cells_table(results: Results) -> str:
         [cell, "; ".join(dict.fromkeys(data["label"] for data in record["data"])), record["departures"]]
         for cell, record in cells.items()
     ]
-    return table(["Cell", "Data", "Departures from the paper"], lines)
+    return _folded(["Cell", "Data", "Departures from the paper"], lines)
 
 
 def claims_table(benchmark: Benchmark, found: Iterable[Finding]) -> str:
@@ -93,7 +84,16 @@ def claims_table(benchmark: Benchmark, found: Iterable[Finding]) -> str:
                 finding.verdict + (f": {finding.reason}" if finding.reason else ""),
             ]
         )
-    return table(["Source", "Cell", "Claim", "Paper", "Ours [95%]", "Scale", "Verdict"], lines)
+    return _folded(["Source", "Cell", "Claim", "Paper", "Ours [95%]", "Scale", "Verdict"], lines)
+
+
+def _folded(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    """A column that says the same throughout is said once, under the table."""
+    distinct = {title: set(texts) - {""} for title, *texts in zip(header, *lines, strict=True)}
+    same = [title for title in header if title in _OFTEN_CONSTANT and len(distinct[title]) == 1]
+    kept = [["" if title in same else text for title, text in zip(header, line, strict=True)] for line in lines]
+    said = "; ".join(f"{title}: {as_text(*distinct[title])}" for title in same)
+    return table(header, kept) + (said and f"\n\n{said}.")
 
 
 def table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:

@@ -8,6 +8,7 @@ from statistics import fmean
 from common.harness import Results
 from common.harness.intervals import Estimate
 from common.harness.plots import plot_gains
+from common.harness.summary import changed
 from common.harness.tables import table, titled
 from common.shift.cases import MIXES, SAME
 from common.shift.methods import ADAPTED, FRESH, METHODS, NONE, SOURCE_SHARES, UNKNOWN_SHARES
@@ -24,6 +25,12 @@ _CAVEATS = (
     "cell and mix, on the rows adapted on or on fresh ones. Intervals are 95% over the pairs. A peer with fewer pairs "
     "or seeds has a mean of its own cases, so compare methods in the third table."
 )
+
+
+def summary(results: Results) -> str:
+    pairs = means(only(gains(by_method(results)).get(UNKNOWN_SHARES, {}), shifted=True, part=ADAPTED))
+    where = f"on the mean of {len(pairs)} pairs of domains"
+    return changed("Accuracy (%)", {UNKNOWN_SHARES: Estimate.of(pairs)}, NONE, where) if pairs else ""
 
 
 def tables(results: Results) -> list[str]:

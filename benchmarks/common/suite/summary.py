@@ -7,6 +7,7 @@ from pathlib import Path
 from common.harness import Results
 from common.harness.gains import Gains, gains_of, gains_table, mean_gain
 from common.harness.plots import plot_gains
+from common.harness.summary import mean_change
 from common.harness.tables import titled
 from common.suite.methods import CANDIDATES, CONTROLS, METHODS
 from common.suite.tasks import HELD_OUT, SPENT, TASKS, TUNED, UNTRAINED
@@ -52,6 +53,15 @@ def ranked_controls(found: dict[str, Gains]) -> list[str]:
     plain = variants((name, weight) for name in CONTROLS for weight in GRIDS[name])
     means = {name: mean_gain(found[name]).mean for name in plain if name in found}
     return sorted(filter(lambda name: math.isfinite(means[name]), means), key=means.__getitem__, reverse=True)
+
+
+def leaders(results: Results) -> str:
+    """The regularizer and the control that gained most on the tasks that tuning sees."""
+    found = gains(results)
+    alone = [name for name in found if name.count(" at ") == 1 and "then" not in name]
+    means = {name: mean_gain(found[name]).mean for name in alone if name.partition(" at ")[0] in METHODS}
+    best = sorted(filter(lambda name: math.isfinite(means[name]), means), key=means.__getitem__)[-1:]
+    return mean_change(results, [*best, *ranked_controls(found)[:1]])
 
 
 def tables(results: Results) -> list[str]:

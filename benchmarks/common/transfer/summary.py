@@ -8,6 +8,7 @@ from statistics import fmean
 from common.harness import Results, Row
 from common.harness.intervals import Estimate, by_seed
 from common.harness.plots import plot_gains
+from common.harness.summary import changed
 from common.harness.tables import table, titled
 from common.transfer.methods import METHODS, NOTHING, OURS, OURS_WITH_LABELS
 from common.transfer.scores import ONE_SHOT, RECALL, SCORES, key
@@ -49,6 +50,12 @@ def chosen_setting(rows: list[Row]) -> str:
         return sum(value for row in rows for name in names for value in row.values(name).values())
 
     return max(settings, key=total, default="")
+
+
+def summary(results: Results) -> str:
+    cases = list(ours.tuned[RECALL].values()) if (ours := gains(results).get(OURS)) else []
+    where = f"on the mean of {len(cases)} cases" if len(cases) > 1 else "on these data"
+    return changed("Recall@1 (%)", {OURS: Estimate.of(cases)}, NOTHING, where) if cases else ""
 
 
 def tables(results: Results) -> list[str]:

@@ -9,8 +9,10 @@ from scipy import stats
 
 from common.harness import Claim, Results
 from common.harness.claims import findings, judge
-from common.harness.intervals import Estimate, difference_of
-from common.harness.tables import describe, describe_difference, table
+from common.harness.intervals import Estimate, difference_of, mean_of
+from common.harness.pages import for_terminal
+from common.harness.summary import mean_change, summary
+from common.harness.tables import describe_difference, metric_tables, table
 from common.harness.training import LATE_SHARE, late_share
 from toy_benchmark import BENCHMARK
 
@@ -80,9 +82,10 @@ def test_verdicts(differences, gain, changes, verdict, reason):
     assert reason in found[1]
 
 
-def results_of(scale="cpu", benchmark=BENCHMARK):
-    scores = {"plain": [1.0, 2.0, 3.0], "decay": [1.2, 2.3, 3.4]}
+def results_of(scale="cpu", benchmark=BENCHMARK, decay=(1.2, 2.3, 3.4), **changes):
+    scores = {"plain": [1.0, 2.0, 3.0], "decay": decay}
     shared = {"cell": "small", "stands_for": "fast", "setup": "s", "converged": True, "departures": "a third"}
+    shared |= {"command": f"python toy.py --scale {scale} --device cpu", **changes}
     records = [
         {"variant": variant, "seed": seed, "metrics": {"error": score}, "position": [0, position]}
         | {"baseline": "plain" if position else None, "settings": {}, "data": [{"label": "lines"}], **shared}
@@ -93,11 +96,54 @@ def results_of(scale="cpu", benchmark=BENCHMARK):
 
 
 def test_the_table_sets_the_papers_figures_beside_ours():
-    lines = describe(BENCHMARK, results_of()).splitlines()
-    rows = [[text.strip() for text in line.split("|")[1:-1]] for line in lines]
-    assert ["small", "plain", "2.00 ± 1.00", "0.25", "", "", "", "3/3"] in rows
-    assert ["", "decay", "2.30 ± 1.10", "0.5", "plain", "+0.30 [+0.05, +0.55]", "+0.25", "3/3"] in rows
-    assert ["small", "lines", "a third"] in rows
+    (text,) = metric_tables(BENCHMARK, results_of())
+    rows = [[text.strip() for text in line.split("|")[1:-1]] for line in text.splitlines()]
+    assert ["small", "plain", "2.00 ± 1.00", "0.25", "", ""] in rows
+    assert ["", "decay", "2.30 ± 1.10", "0.5", "+0.30 [+0.05, +0.55]", "+0.25"] in rows
+    assert text.endswith("\n\nAgainst: plain; Converged/seeds: 3/3.")
+
+
+def test_the_mean_of_settings_keeps_every_seed_and_has_welchs_interval():
+    few, many = np.random.default_rng(0).normal(size=3), np.random.default_rng(1).normal(3, 4, size=12)
+    expected = stats.ttest_ind(few / 2, -many / 2, equal_var=False).confidence_interval()
+    assert mean_of([Estimate.of(few), Estimate.of(many)]).interval == pytest.approx(tuple(expected))
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({}, "Yes, in small runs. Our score and gain: 2.3 (+0.3 [+0.1, +0.5]). The paper's: 0.5 (+0.2)."),
+        ({"decay": (1.1, 2.11, 3.12)}, "Yes, in small runs, but by less than in the paper."),
+        ({"decay": (0.99, 2.0, 3.01)}, "Not in small runs: there was no clear gain."),
+        ({"decay": (0.5, 1.6, 2.5)}, "Not in small runs: the score got worse."),
+        ({"decay": (0.0, 2.0, 4.0)}, "Undecided in small runs: the interval holds both"),
+        ({"decay": (1.3,)}, "Undecided in small runs: fewer than 3 seeds."),
+        ({"decay": (1.2, 2.3, None)}, "Undecided in small runs: a run diverged."),
+        ({"converged": False}, "Some runs had not converged."),
+        ({"scale": "smoke"}, "Its figures mean nothing."),
+        ({"scale": "paper"}, "Yes, in runs at --scale paper."),
+        ({"scale": "paper", "command": "toy --device cuda --steps 5"}, "in runs at --scale paper --steps 5."),
+        ({"scale": "paper", "data": [{"label": "lines (subset: 9 of 90)"}]}, "paper on a subset of the data."),
+    ],
+)
+def test_the_summary_follows_the_results_and_names_their_scale(changes, said):
+    (sentence,) = summary(BENCHMARK, [results_of(**changes)])
+    assert said in sentence
+
+
+def test_a_script_without_claims_gets_a_sentence_too():
+    plain = dataclasses.replace(BENCHMARK, claims=(), summary=lambda results: mean_change(results, ["absent"]))
+    assert summary(plain, [results_of()]) == [
+        'In small runs, "decay" scored higher than "plain". Squared error: +0.3 [+0.1, +0.5] in "small".'
+    ]
+    assert "no variant has a baseline" in summary(plain, [results_of(decay=())])[0]
+
+
+def test_the_terminal_gets_the_summary_first_and_little_else():
+    records = [record | {"cell": f"{index} " * 70} for index in range(50) for record in results_of().records]
+    lines = for_terminal(BENCHMARK, Results(BENCHMARK, "cpu", None, records)).splitlines()
+    assert lines[0].startswith("Table 1. Does decay matter? Yes")
+    assert (len(lines) < 27, max(map(len, lines)) <= 100, lines[-1]) == (True, True, "... and 88 more")
 
 
 def test_every_claim_gets_a_verdict_and_smoke_runs_give_none():

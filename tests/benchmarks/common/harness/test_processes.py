@@ -49,7 +49,7 @@ def test_a_killed_process_resumes_with_nothing_lost_or_counted_twice(tmp_path, c
     assert killed.returncode == -signal.SIGKILL
     assert [record["seed"] for record in lines(tmp_path)] == [0, 0, 0, 0]
     main(toy_benchmark.BENCHMARK, [*FLAGS, "--workers", "1", "--out", str(tmp_path)])
-    assert "seed 1, second, from step 4" in capsys.readouterr().out
+    assert "seed 1, second, from step 4" in capsys.readouterr().err
     assert outcome(tmp_path) == expected
 
 
@@ -58,7 +58,7 @@ def test_workers_share_the_runs_and_one_takes_over_from_a_killed_one(tmp_path, e
     flags = ["--workers", "2", "--checkpoint-seconds", "0", "--meet", "2"]
     finished = launch(tmp_path, *flags, TOY_KILL_AT="0 1 4", TOY_KILL_RANK="1")
     assert finished.returncode == 0, finished.stderr
-    assert "seed 0, second, from step 4" in finished.stdout
+    assert "seed 0, second, from step 4" in finished.stderr
     assert outcome(tmp_path) == expected
 
 
@@ -74,4 +74,4 @@ def test_torchrun_shares_the_runs_and_reports_once(tmp_path, expected):
     assert finished.returncode == 0, finished.stderr
     assert outcome(tmp_path) == expected
     assert len(processes(tmp_path)) == 2
-    assert finished.stdout.count("Squared error:") == 1
+    assert finished.stdout.count("All the tables:") == 1

@@ -156,7 +156,8 @@ def test_a_failing_configuration_spares_the_others_and_fails_the_command(tmp_pat
 def test_a_diverged_run_is_valid_json_and_is_not_left_out(tmp_path, capsys):
     launch(tmp_path, "--seeds", "3", run=lambda run: {"error": float("nan") if run.seed == 1 else 1.0})
     assert "NaN" not in (tmp_path / FILE).read_text()
-    assert "inconclusive: a run diverged" in capsys.readouterr().out
+    assert "a run diverged" in capsys.readouterr().out
+    assert "inconclusive: a run diverged" in (tmp_path / FILE).with_suffix(".md").read_text(encoding="utf-8")
 
 
 def test_a_dry_run_takes_one_step_of_everything_and_keeps_nothing(tmp_path):
@@ -168,9 +169,9 @@ def test_a_dry_run_takes_one_step_of_everything_and_keeps_nothing(tmp_path):
 
 def test_the_default_scale_is_announced(tmp_path, capsys):
     _, computed = launch(tmp_path, "--list", "--only", "SLOW: decay")
-    out = capsys.readouterr().out
-    assert "scale cpu, the default on this device" in out
-    assert out.endswith("slow: plain\nslow: decay\n")
+    out, err = capsys.readouterr()
+    assert "scale cpu, the default on this device" in err
+    assert out == "slow: plain\nslow: decay\n"
     assert not computed
 
 
