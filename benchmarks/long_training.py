@@ -72,7 +72,7 @@ def run(run: Run[Any]) -> dict[str, float]:
 BENCHMARK = with_weight_flag(
     Benchmark(
         name="long_training",
-        title="The authors' recipe in long runs",
+        title="The authors' later regularizer in long runs, with task losses that differ from theirs",
         cells=cells,
         run=run,
         metrics={"score": "Accuracy on the target's test images, or Recall@1 on the test classes (%)"},

@@ -21,8 +21,8 @@ INTRODUCTION = """\
 
 Each row stands for a table of results in one of [the papers](references.md), and is
 [computed from our stored runs](benchmarks.md#verdicts). **A small run is not the paper's protocol.** It has a smaller
-model, less data or fewer steps, so compare the gains rather than the scores. It cannot refute the paper. Where a figure
-of the paper is missing or unknown, our copy lacks it."""
+model, less data or fewer steps, so compare the gains rather than the scores. It cannot refute the paper. Our copy of
+the first paper lacks some figures, so they are missing here too."""
 NOTE = """\
 `benchmarks/report.py` writes this page from the stored runs of `benchmarks/{}.py`. Brackets hold 95% intervals.
 See [how we judge](../benchmarks.md#verdicts), or [all results](../results.md)."""

@@ -101,7 +101,7 @@ def _answer(results: Results, asked: Sequence[Finding], table: Sequence[Finding]
     gain = mean_of([finding.difference for finding in asked if finding.difference])
     paper_gain = _mean([finding.paper_gain for finding in asked])
     paper_score = _mean([benchmark.paper_figure(finding.claim.cell, claim.variant, metric) for finding in asked])
-    paper = "unknown" if paper_score is None else f"{paper_score:.4g}"
+    paper = "unknown" if paper_score is None else format(paper_score, ".1f" if len(asked) > 1 else "g")
     paper += "" if paper_gain is None else f" ({paper_gain:+.1f})"
     ours = f"{fmean(row.estimate(metric).mean for row in rows):.1f} ({gain:+.1f})"
     ours += f" over {len(asked)} settings" * (len(asked) > 1)
