@@ -79,6 +79,7 @@ nav:
           - hosts/transformers.md
           - hosts/sentence_transformers.md
           - hosts/peft.md
+          - hosts/sklearn.md
           - hosts/torchmeta.md
           - hosts/episodic_loaders.md
           - hosts/adda.md

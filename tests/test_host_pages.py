@@ -36,12 +36,17 @@ def gives_tasks_of_the_data_sets_sizes(names):
     assert "value" in batch
 
 
+def learns_the_digits(names):
+    assert min(names["scores"].mean(), names["search"].best_score_) > 0.75
+
+
 # The pages that have literal blocks, and what must hold once those have run in order.
 EXECUTED = {
     "episodic_loaders.md": gives_both_shapes,
     "generic.md": trains_the_backbone,
     "lightning.md": defines_a_data_module,
     "metric_learning.md": counts_both_views,
+    "sklearn.md": learns_the_digits,
     "torchmeta.md": gives_tasks_of_the_data_sets_sizes,
     "../devices-and-versions.md": trains_the_backbone,
 }

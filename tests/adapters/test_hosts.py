@@ -11,7 +11,7 @@ import json, sys
 import torch
 
 # None in sys.modules is how Python marks a module as absent.
-hosts = ["timm", "pytorch_metric_learning", "lightning", "pytorch_lightning", "transformers", "accelerate"]
+hosts = ["timm", "pytorch_metric_learning", "lightning", "pytorch_lightning", "transformers", "accelerate", "sklearn"]
 sys.modules.update(dict.fromkeys(hosts))
 from uniform_prior.adapters import generic, lightning, metric_learning, timm, transformers
 
@@ -22,6 +22,7 @@ uses = {
     "metric-learning": lambda: metric_learning.RegularizedLoss(None, reg),
     "lightning": lambda: lightning.UniformityMonitor,
     "transformers": lambda: transformers.UniformityTrainer,
+    "sklearn": lambda: __import__("uniform_prior.adapters.sklearn"),
 }
 errors = dict.fromkeys(uses, "no error")
 for extra, use in uses.items():

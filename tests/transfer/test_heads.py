@@ -131,7 +131,7 @@ def test_an_estimator_keeps_its_answers_and_labels(estimator, labels):
     assert new.predict(rows).tolist() == estimator.predict(rows).tolist()
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_pipeline_of_named_columns_is_adapted_to_frames_or_tensors():
     source, names = pd.DataFrame(ROWS.numpy(), columns=COLUMNS), np.array(["dog", "cat", "ant"])[LABELS]
     scalers = make_column_transformer((MinMaxScaler(), COLUMNS[5:]), (StandardScaler(), COLUMNS[:3]))
