@@ -98,8 +98,11 @@ def pickled_adda(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def encoder_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
-    """0.2 never normalised images."""
-    return saved | {"version": 2, "state": saved["state"] | {"normalised": False}} if saved["version"] == 1 else saved
+    """0.2 never normalised images, and trained every encoder as a new one."""
+    if saved["version"] not in (1, 2):
+        return saved
+    began = {"normalised": False, "pretrained": False, "lr": saved["settings"]["lr"]}
+    return saved | {"version": 3, "state": began | saved["state"]}
 
 
 def encoder_settings(saved: Mapping[str, Any], images: Any, sample: Tensor) -> dict[str, Any]:

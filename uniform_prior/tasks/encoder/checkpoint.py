@@ -18,7 +18,7 @@ from uniform_prior._migrations import encoder_checkpoint
 from uniform_prior._support.distributed import on_first_rank
 from uniform_prior.tasks.encoder.identity import Identity
 
-FORMAT, VERSION = "uniform-prior train_encoder", 2
+FORMAT, VERSION = "uniform-prior train_encoder", 3
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class Learner:
     Args:
         features_of: Runs `network` on a batch of images, and gives one row each.
         normalise: What the views go through first, if anything.
+        pretrained: Whether running statistics stay as they are. A checkpoint overrides it and `lr`, since both may
+            have been read from weights that have changed since.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Learner:
         normalise: Callable[[Tensor], Tensor] | None,
         tasks: DivergentTaskSampler,
         lr: float,
+        pretrained: bool,
         regularizer: nn.Module | None,
         seed: int,
     ) -> None:
@@ -59,17 +62,20 @@ class Learner:
         self._trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.Adam(self._trained, lr)
         self._normalise, self._lr, self._seed, self._steps_taken = normalise, lr, seed, 0
+        self.pretrained = pretrained
 
     def run(self, checkpoint: Checkpoint | None, save_every: int, *, title: str, shown: bool) -> None:
         """Takes the remaining steps. Weights that diverge are put back."""
         tensors = list(self._tensors().values())
         with in_mode(self._network, training=True), lent_for_training(tensors, self._optimizer):
-            for part in self._network.modules():
-                if {parameter.requires_grad for parameter in part.parameters()} == {False}:
-                    part.eval()  # or a frozen backbone's running statistics would move
             copy_from_first_rank(tensors)
             if checkpoint is not None:
                 self._resume(checkpoint)
+            for part in self._network.modules():
+                frozen = {parameter.requires_grad for parameter in part.parameters()} == {False}
+                if frozen or (self.pretrained and getattr(part, "track_running_stats", False)):
+                    part.eval()  # or its running statistics would move away from those that the next layers expect
+            title += ", pretrained" * self.pretrained
             start = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._tensors().items()}
             for _ in with_progress(range(self._steps_taken, len(self._tasks)), title, "step", shown=shown):
                 self._step()
@@ -126,10 +132,11 @@ class Learner:
             )
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
-        self._steps_taken = state["steps_taken"]
+        self._steps_taken, self._lr, self.pretrained = state["steps_taken"], state["lr"], state["pretrained"]
 
     def _state(self) -> dict[str, Any]:
-        state = {"steps_taken": self._steps_taken, "normalised": self._normalise is not None}
+        state: dict[str, Any] = {"steps_taken": self._steps_taken, "normalised": self._normalise is not None}
+        state |= {"lr": self._lr, "pretrained": self.pretrained}
         return state | {name: part.state_dict() for name, part in self._parts().items()}
 
     def _tensors(self) -> dict[str, Tensor]:

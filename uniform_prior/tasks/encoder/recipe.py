@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from uniform_prior._support.checks import is_count, is_integer, is_number, require
-from uniform_prior._support.distributed import world_size
+from uniform_prior._support.distributed import on_first_rank, world_size
 from uniform_prior._support.global_random import seeded_globals
 from uniform_prior._support.modes import in_mode
 from uniform_prior._support.precision import wide_default_dtype
@@ -30,6 +30,7 @@ from uniform_prior.tasks.encoder.finishing import features_of, finish
 from uniform_prior.tasks.encoder.identity import Identity, describe_images, describe_model, describe_views
 from uniform_prior.tasks.encoder.learner import Learner
 from uniform_prior.tasks.encoder.network import ConvEncoder
+from uniform_prior.tasks.encoder.pretrained import gentle_rate, is_pretrained
 from uniform_prior.tasks.encoder.ranks import best_device, join_ranks
 from uniform_prior.tasks.sampler import DivergentTaskSampler
 from uniform_prior.tasks.strategies.augmented_views import AugmentedViews
@@ -49,6 +50,7 @@ def train_encoder(
     augment: Augment | None = None,
     batch_size: int = 64,
     lr: float | None = None,
+    pretrained: bool | None = None,
     regularizer: nn.Module | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     save_every: int = 100,
@@ -58,7 +60,8 @@ def train_encoder(
     """Trains an image encoder without labels, for few-shot learning and search, and returns it.
 
     The encoder learns to tell augmented views of one image from those of others, as in SimCLR. It needs at least 10
-    different images, and hundreds to learn much.
+    different images, and hundreds to learn much. For photographs, a frozen pretrained backbone is far better than an
+    encoder that is trained from scratch.
 
     Args:
         images: `ImageFiles`, or anything else that `DivergentTaskSampler` takes. Labels are ignored.
@@ -70,7 +73,10 @@ def train_encoder(
         augment: From a batch of images to views of them. By default the pixels choose between
             `Augmentation.for_strokes()` and `Augmentation.for_photos()`. `show_views` draws the result.
         batch_size: Images in a step, on each rank. The encoder sees two views of each.
-        lr: The highest learning rate. The default is 5e-3 for a `ConvEncoder`, and 1e-3 for any other.
+        lr: The highest learning rate. The default is 5e-3 for a new `ConvEncoder`, and 1e-3 for any other new encoder.
+            For a pretrained one it is so low that the whole run changes the weights by less than 1%.
+        pretrained: Whether the encoder has been trained before. It then keeps its batch-norm statistics, and the
+            image size that its library prescribes. By default its weights tell.
         regularizer: A `UniformityRegularizer`. One without a layer gets the features that the loss sees.
         checkpoint: A file. The same call goes on from it, and ends as if it had never stopped.
         save_every: Steps between checkpoints.
@@ -89,6 +95,8 @@ def train_encoder(
     """
     _check_options(steps, seed, batch_size, lr, save_every)
     _check_modules(encoder, regularizer)
+    require(pretrained is None or isinstance(pretrained, bool), "pretrained", pretrained, "True, False or None")
+    require(encoder is not None or not pretrained, "pretrained", pretrained, "False or None unless you pass an encoder")
     steps, seed, batch_size = int(steps), int(seed), int(batch_size)  # a checkpoint cannot hold NumPy's numbers
     with torch.inference_mode(False), torch.enable_grad(), wide_default_dtype():
         preparation = None
@@ -113,6 +121,7 @@ def train_encoder(
         rate, saved = float(lr or (_OUR_RATE if isinstance(network, ConvEncoder) else _RATE_FOR_OTHERS)), None
         if checkpoint is not None:
             settings: dict[str, Any] = {"steps": steps, "seed": seed, "batch_size": ways, "lr": rate}
+            settings |= {"the default lr": "used" if lr is None else "not used", "pretrained": pretrained}
             settings |= {"the number of ranks": world_size()} | describe_model(network, regularizer)
             settings |= describe_images(source, sample, held if fits else None, shown=shown)
             settings |= describe_views(augment, next(held.batches(range(ways), ways)), normalise)
@@ -124,10 +133,14 @@ def train_encoder(
             )
             title = f"train_encoder, views for {kind}" if (kind := _preset_name(augment)) else "train_encoder"
             for_the_loss = network._last_block if isinstance(network, ConvEncoder) else partial(features_of, network)
-            learner = Learner(network, for_the_loss, normalise, tasks, rate, regularizer, seed)
+            if pretrained is None:
+                pretrained = on_first_rank(partial(is_pretrained, network))
+            if pretrained and lr is None:
+                rate = on_first_rank(partial(gentle_rate, network, steps))
+            learner = Learner(network, for_the_loss, normalise, tasks, rate, pretrained, regularizer, seed)
             with nullcontext() if saved is None else saved.locked():
                 learner.run(saved, save_every, title=title, shown=shown)
-            if preparation is not None:
+            if preparation is not None and not (learner.pretrained and preparation.transform):
                 record_size(network, tuple(sample.shape[2:]))
         finish(network, held, prepared, ways)
     return encoder
