@@ -1,0 +1,57 @@
+"""From folders of images to a classifier: a frozen backbone, that backbone after `train_encoder`, or a new encoder."""
+
+from dataclasses import asdict
+
+import torch
+from sklearn.linear_model import LogisticRegression
+from torch.nn.functional import normalize
+
+from common.data import class_members
+from common.harness import Benchmark, Results, Run, main
+from common.harness.tables import titled, wide_table
+from common.routes.cells import Settings, cells
+from common.routes.features import features_of
+from uniform_prior import FewShotClassifier
+
+SHOTS = (5, 1)
+CLASSIFIERS = {"FewShotClassifier": "", "logistic regression": ", logistic"}  # and the endings of their metrics
+
+
+def run(run: Run[Settings]) -> dict[str, float]:
+    found = run.cached(asdict(run.settings) | {"seed": run.seed % run.settings.encoders}, features_of)
+    (pool, labels), (scored, truth) = found["pool"], found["scored"]
+    generator = torch.Generator().manual_seed(run.seed)  # so every route gets the same labelled images
+    members = [rows[torch.randperm(len(rows), generator=generator)] for rows in class_members(labels)]
+    metrics = {"seconds": found["seconds"]}
+    for shots in SHOTS:
+        known, others = torch.cat([rows[:shots] for rows in members]), torch.cat([rows[shots:] for rows in members])
+        ours = FewShotClassifier().fit(pool[known], labels[known], unlabelled=pool[others])
+        plain = LogisticRegression(C=30, max_iter=1000).fit(normalize(pool[known]), labels[known])
+        predictions = ours.predict(scored), torch.from_numpy(plain.predict(normalize(scored)))
+        for ending, predicted in zip(CLASSIFIERS.values(), predictions, strict=True):
+            metrics[f"{shots}-shot{ending}"] = 100 * float((predicted == truth).double().mean())
+    return metrics
+
+
+def tables(results: Results) -> list[str]:
+    found = {}
+    for name, ending in CLASSIFIERS.items():
+        scores = {f"{shots}-shot{ending}": f"{shots}-shot" for shots in SHOTS}
+        columns = scores | ({} if ending else {"seconds": "Training and embedding (s)"})
+        title = f"Each route, followed by {name}. Accuracy in percent ± s.d."
+        found[title] = wide_table(results, results.rows, columns, compared=list(scores))
+    return titled(found)
+
+
+BENCHMARK = Benchmark(
+    name="routes",
+    title="Three routes from a folder to a classifier",
+    cells=cells,
+    run=run,
+    metrics={"5-shot": "Accuracy with 5 labels a class (%)", "1-shot": "Accuracy with 1 label a class (%)"},
+    seeds={"smoke": 1, "cpu": 10, "paper": 20},
+    tables=tables,
+)
+
+if __name__ == "__main__":
+    main(BENCHMARK)
