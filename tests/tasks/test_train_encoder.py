@@ -213,6 +213,8 @@ def test_weights_that_diverge_are_put_back():
         ({"steps": 1.5}, "steps must be"),
         ({"batch_size": 1}, "batch_size must be"),
         ({"lr": 0}, "lr must be"),
+        ({"pretrained": "yes"}, "pretrained must be"),
+        ({"pretrained": True}, "unless you pass an encoder"),
         ({"encoder": nn.Flatten()}, "no parameter"),
         ({"encoder": nn.Conv2d(3, 4, 3)}, "channels=..."),
         ({"encoder": 1500}, "must be an nn.Module"),

@@ -37,12 +37,12 @@ def _layers(network: nn.Module) -> list[Tensor]:
 def _is_trained(layer: Tensor) -> bool:
     """Initialisation draws each unit by itself, and training makes units alike.
 
-    For n independent units of d weights, d cos² between two has a mean of 1, and its average over all pairs a standard
-    error of about 2 / n.
+    For n independent units of d weights, with a correlation r between two of them, (d - 1) r² has a mean of 1. Its
+    average over all pairs has a standard error of about 2 / n.
     """
     units = _units(layer)
-    directions, (n, d) = F.normalize(units - units.mean()), units.shape
-    likeness = d * (directions @ directions.T).fill_diagonal_(0).square().sum() / (n * (n - 1))
+    directions, (n, d) = F.normalize(units - units.mean(1, keepdim=True)), units.shape
+    likeness = (d - 1) * (directions @ directions.T).fill_diagonal_(0).square().sum() / (n * (n - 1))
     return bool(likeness > 1 + _STANDARD_ERRORS * 2 / n)
 
 
