@@ -11,7 +11,7 @@ from support import ROOT, code_blocks
 
 NAMES = sorted(script.stem for script in (ROOT / "tutorials").glob("*.py"))
 SHORT = {
-    "few_shot": {"UNLABELLED": 500, "NEW": 450, "STEPS": 25, "TASKS": 50},
+    "few_shot": {"BACKBONE": "test_resnet", "PRETRAINED": False},
     "new_domain": {"STEPS": 300},
     "regularize": {"STEPS": 150, "SEEDS": 2},
     "search_index": {"GALLERY": 400, "QUERIES": 100, "PRETRAINED": False},
@@ -19,7 +19,13 @@ SHORT = {
 
 
 CHECKS = {
-    "few_shot": """assert curves["trained"][0] > curves["pixels"][0] + 3""",
+    "few_shot": """
+given = {tuple(map(int, path.stem.split("-"))): name for path, name in zip(photos.paths, names)}
+regions = {"sky": product((0, 1, 2), range(9, 13)), "tower": product((3, 5, 7), range(4, 8))}
+regions["trees"] = product((7, 9), range(11, 16))
+right = [given[tile] == name for name, tiles in regions.items() for tile in tiles]
+assert sum(right) / len(right) > (0.9 if PRETRAINED else 0.5)
+""",
     "new_domain": """
 right, wrong = scores["all digits"], scores["only 0 to 2"]
 assert right['class_shares="source"'] > right["old head"] + 10
