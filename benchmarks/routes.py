@@ -8,8 +8,9 @@ from torch.nn.functional import normalize
 
 from common.data import class_members
 from common.harness import Benchmark, Results, Run, main
+from common.harness.summary import mean_change
 from common.harness.tables import titled, wide_table
-from common.routes.cells import Settings, cells
+from common.routes.cells import SCRATCH, TUNED, Settings, cells
 from common.routes.features import features_of
 from uniform_prior import FewShotClassifier
 
@@ -51,6 +52,7 @@ BENCHMARK = Benchmark(
     metrics={"5-shot": "Accuracy with 5 labels a class (%)", "1-shot": "Accuracy with 1 label a class (%)"},
     seeds={"smoke": 1, "cpu": 10, "paper": 20},
     tables=tables,
+    summary=lambda results: mean_change(results, [TUNED, SCRATCH]),
 )
 
 if __name__ == "__main__":

@@ -1,3 +1,6 @@
+import re
+
+import pytest
 import torch
 from PIL import Image, ImageDraw
 
@@ -16,14 +19,32 @@ def write_drawings(folder, shape, count):
         image.save(folder / f"{shape}-{index}.png")
 
 
-def test_the_page_runs_and_its_classifier_is_right(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for shape in ("loop", "zigzag"):
-        for folder, count in {"unlabelled": 8, f"examples/{shape}": 3, "new": 4}.items():
+        for folder, count in {"unlabelled": 8, f"examples/{shape}": 3, "photos": 4}.items():
             write_drawings(tmp_path / folder, shape, count)
+
+
+def run(blocks):
+    """With two steps, and without a download."""
     names = {}
-    for block in code_blocks(ROOT / "docs/train-encoder.md", "python"):
-        exec(block.replace("steps=1500", "steps=2"), names)
-    assert names["names"] == ["zigzag" if "zigzag" in path.name else "loop" for path in names["queries"].paths]
+    for block in blocks:
+        quick = re.sub(r"steps=\d+", "steps=2", block)
+        exec(quick.replace('"resnet18.a1_in1k", pretrained=True', '"test_resnet"'), names)
+    return names
+
+
+def test_the_readme_goes_from_a_folder_to_a_classifier_in_eight_lines():
+    (block,) = (block for block in code_blocks(ROOT / "README.md", "python") if "import timm" in block)
+    assert len(block.splitlines()) <= 8
+    names = run([block])
+    assert names["names"] == [path.name.partition("-")[0] for path in names["photos"].paths]
+
+
+def test_the_page_runs_and_its_classifier_is_right(tmp_path):
+    names = run(code_blocks(ROOT / "docs/train-encoder.md", "python"))
+    assert names["names"] == [path.name.partition("-")[0] for path in names["images"].paths]
     assert_same_state(names["restored"], names["encoder"])
     assert (tmp_path / "views.png").exists()
