@@ -319,6 +319,18 @@ def test_scores_and_nearest_mean(labels_are_on_device):
     assert_as_on_the_cpu(work)
 
 
+@pytest.mark.parametrize("count", [6, len(ROWS)])
+def test_the_few_shot_classifier(count):
+    def work(device):
+        features, loaded = ROWS[:count].to(device), uniform_prior.FewShotClassifier()
+        with torch.device(device) if device == DEVICE else nullcontext():
+            fitted = uniform_prior.FewShotClassifier().fit(features[:5], [0, 0, 1, 1, 2], features[5:])
+        loaded.load_state_dict(saved_and_loaded(fitted.state_dict()))
+        return on(device, fitted.predict(features)), on(device, loaded.to(device)(features))
+
+    assert_as_on_the_cpu(work, tolerance=1e-2)
+
+
 def test_named_labels_and_tied_rows():
     def work(device):
         features, names = ROWS.sign().to(device), [f"class {label}" for label in LABELS.tolist()]

@@ -5,13 +5,17 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, one_hot
+from torch.nn.functional import linear
 
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.labels import ABOUT_MINUS_ONE, NO_LABEL, as_labels, warn_of_minus_ones
-from uniform_prior.features.rows import as_rows, precise, require_finite
+from uniform_prior._support.randomness import generator_from, permutation
+from uniform_prior.features.rows import as_rows, first_copies, in_blocks, precise, require_finite, unit_length
 from uniform_prior.transfer.classifier import FittedClassifier, class_tensors
-from uniform_prior.transfer.uniformizer import MIN_ROWS, Uniformizer
+from uniform_prior.transfer.logistic import fit_logistic
+from uniform_prior.transfer.uniformizer import MIN_ROWS, SAMPLE_SIZE, Uniformizer
+
+MAX_LABELS, MAX_CLASSES = 20_000, 2000
 
 
 class FewShotClassifier(FittedClassifier):
@@ -55,23 +59,36 @@ class FewShotClassifier(FittedClassifier):
                 f"A FewShotClassifier needs at least 2 classes, but got {len(given.classes)}. Add another. "
                 + ABOUT_MINUS_ONE
             )
-        warn_of_minus_ones(given.minus_ones)
-        require_finite(rows)
-        every = rows = precise(rows)
-        if unlabelled is not None:
-            every = torch.cat([rows, as_rows(unlabelled, "unlabelled").detach().to(rows)])
-        uniformizer, width, known = Uniformizer(), rows.shape[1], given.numbers != NO_LABEL
-        if len(every) >= MIN_ROWS:
-            uniformizer.fit(every, across_ranks=False)
-        else:
-            uniformizer._store(
-                rows.device, compression=torch.zeros(()), centre=torch.zeros(width), matrix=torch.eye(width)
+        known = given.numbers != NO_LABEL
+        if known.sum() > MAX_LABELS or len(given.classes) > MAX_CLASSES:
+            raise ValueError(
+                f"A FewShotClassifier takes up to {MAX_LABELS:,} labels of {MAX_CLASSES:,} classes, but got "
+                f"{int(known.sum()):,} of {len(given.classes):,}. Pass fewer, or train a linear layer or a NearestMean "
+                "on a Uniformizer's output."
             )
-        with without_autocast("cpu"):
-            points, targets = uniformizer(rows[known]).float().cpu(), one_hot(given.numbers[known]).float()
-            weight = 15 * torch.linalg.solve(points.T @ points + torch.eye(width), points.T @ targets).T
+        uniformizer, width = Uniformizer(), rows.shape[1]
+        uniformizer._check_width(width)
+        others = rows[:0] if unlabelled is None else as_rows(unlabelled, "unlabelled").detach()
+        if others.shape[1] != width:
+            raise ValueError(
+                f"The features have width {width}, but the unlabelled rows have width {others.shape[1]}. "
+                "Take both from the same model and layer."
+            )
+        require_finite(rows)
+        require_finite(others, "unlabelled")
+        warn_of_minus_ones(given.minus_ones)
+
+        with torch.no_grad(), torch.device("cpu"), without_autocast("cpu"):
+            directions, classes = _distinct_directions(rows, given.numbers, others)
+            directions = directions.to(rows.device)
+            if directions.any(1).sum() >= MIN_ROWS:
+                uniformizer.fit(directions, across_ranks=False)
+            else:
+                plain = {"compression": torch.zeros(()), "centre": torch.zeros(width), "matrix": torch.eye(width)}
+                uniformizer._store(rows.device, **plain)
+            weight, bias = fit_logistic(uniformizer(directions).cpu(), classes)
         self.uniformizer = uniformizer
-        self._store(rows.device, weight=weight, bias=torch.zeros(len(weight)), **class_tensors(given.classes))
+        self._store(rows.device, weight=weight, bias=bias, **class_tensors(given.classes))
         return self
 
     def forward(self, features: Any) -> Tensor:
@@ -83,5 +100,35 @@ class FewShotClassifier(FittedClassifier):
     def _scorer(self, like: Tensor) -> Callable[[Tensor], Tensor]:
         return self.forward
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if isinstance(weight := state_dict.get(prefix + "weight"), Tensor):  # or a bad state would replace half a fit
+            inner = prefix + "uniformizer."
+            stored = {name.removeprefix(inner): value for name, value in state_dict.items() if name.startswith(inner)}
+            self.uniformizer._check_state(stored)
+            if stored["matrix"].shape != 2 * weight.shape[1:]:
+                raise ValueError(
+                    "This state's weight does not fit the rest. Load what state_dict() returned, unchanged."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def extra_repr(self) -> str:
         return "classes={}, width={}".format(*self.weight.shape) if self.weight.numel() else "not fitted"
+
+
+def _distinct_directions(rows: Tensor, numbers: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
+    """On the CPU: the labelled rows and then a sample of the rest, at unit length, and the classes of the former.
+
+    Copies are left out, since a copy of a labelled row would pass for evidence that its class is easy to recognise.
+    """
+    spare = (numbers == NO_LABEL).nonzero()[:, 0]
+    chosen = permutation(len(spare) + len(others), generator_from("unlabelled"))[:SAMPLE_SIZE].sort().values
+    own, classes = chosen < len(spare), numbers[numbers != NO_LABEL]
+    parts = rows[numbers != NO_LABEL], rows[spare[chosen[own]]], others[chosen[~own] - len(spare)]
+    directions = torch.cat([unit_length(precise(part.cpu())).float() for part in parts])
+    first = first_copies(in_blocks(directions))
+    kept = (first == torch.arange(len(first))) & directions.any(1)
+    # A row that was given two labels counts for both.
+    kept[: len(classes)] = first_copies([torch.stack([first[: len(classes)], classes], 1).float()]) == torch.arange(
+        len(classes)
+    )
+    return directions[kept], classes[kept[: len(classes)]]

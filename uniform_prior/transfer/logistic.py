@@ -1,0 +1,70 @@
+"""A calibrated logistic regression on a few labelled points, whose weights are drawn to those of self-training."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, one_hot
+
+from uniform_prior.transfer.self_training import SelfTraining
+
+# Chosen on the tuning cases of benchmarks/few_labels.py. docs/few-shot.md has the ablation.
+PENALTY = 0.05
+PULL = 0.8  # the share of self-training's weights at which the penalty is centred
+EXTRA_LABELS = 4  # added to each class's count, since a few labels say little about how common a class is
+USUAL_LENGTH, LENGTH_GROWTH, LENGTH_SPREAD = 6.0, 0.15, 0.2  # see _usual_length. The spread is of its logarithm
+
+_FOLDS, _ENOUGH_HELD_OUT = 4, 1000
+
+
+def fit_logistic(points: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight (classes, width) and the bias. The first points have these classes, and the rest are unlabelled."""
+    labelled, targets = points[: len(classes)], one_hot(classes).to(points)
+    teacher = SelfTraining(points, len(classes))
+    log_shares = (targets.sum(0) + EXTRA_LABELS).log().log_softmax(0)
+
+    def fit(kept: Tensor) -> tuple[Tensor, Tensor]:
+        own = targets[kept]
+        centre = ((own / own.sum(0)).T @ labelled[kept]).mean(0)
+        weights = _minimise(labelled[kept] - centre, own, PULL * teacher.weights(targets * kept[:, None]))
+        weights = weights - weights.mean(1, keepdim=True)
+        length = weights.square().sum(0).mean().sqrt().clamp(min=1e-3)  # labels may contradict each other
+        return weights * _usual_length(own.sum(0)) / length, centre
+
+    # The usual length is corrected by the factor that cross-validation finds, as far as its evidence goes.
+    log_factors = torch.linspace(-3, 2, 101)
+    costs = (log_factors / LENGTH_SPREAD).square() / 2
+    evidence = 1 - 1 / targets.sum(0)[classes]  # two rows of a class only test each other, and so count as one
+    for held in _folds(targets):
+        weights, centre = fit(~held)
+        logits = (labelled[held] - centre) @ weights
+        for step, factor in enumerate(log_factors.exp()):
+            costs[step] += cross_entropy(factor * logits + log_shares, classes[held], reduction="none") @ evidence[held]
+    weights, centre = fit(torch.ones_like(classes, dtype=torch.bool))
+    weights = weights * ((-costs).softmax(0) @ log_factors).exp()
+    return weights.T, log_shares - centre @ weights
+
+
+def _minimise(points: Tensor, targets: Tensor, start: Tensor) -> Tensor:
+    """The W with the least cross-entropy + PENALTY / 2 * |W - start|², in which every class counts the same."""
+    importance = targets @ (targets.sum(0).mean() / targets.sum(0))[:, None]
+    weights = start.clone(memory_format=torch.contiguous_format)
+
+    def loss() -> Tensor:
+        log_chances, moved = (points @ weights).log_softmax(1), weights - start
+        weights.grad = points.T @ (importance * (log_chances.clamp(min=-30).exp() - targets)) + PENALTY * moved
+        return PENALTY / 2 * moved.square().sum() - (importance * targets * log_chances).sum()
+
+    settings = {"max_iter": 200, "history_size": 5, "tolerance_grad": 1e-3, "tolerance_change": 1e-5}
+    torch.optim.LBFGS([weights], line_search_fn="strong_wolfe", **settings).step(loss)  # type: ignore[arg-type]
+    return weights
+
+
+def _usual_length(counts: Tensor) -> Tensor:
+    """Of a class's weights, when they are calibrated. It varies little between data sets, as points are uniformized."""
+    return USUAL_LENGTH * (len(counts) * counts.log().mean().exp() ** 2) ** LENGTH_GROWTH
+
+
+def _folds(targets: Tensor) -> list[Tensor]:
+    """Masks of the rows to hold out. The rows of a class take turns, and a class's only row is never held out."""
+    turns = (targets.cumsum(0) * targets).sum(1) % _FOLDS
+    folds = [(turns == fold) & (targets @ targets.sum(0) > 1) for fold in range(_FOLDS)]
+    return [held for held in folds if held.any()][: 1 + _FOLDS * _ENOUGH_HELD_OUT // len(targets)]
