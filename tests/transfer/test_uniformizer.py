@@ -123,9 +123,18 @@ def test_each_row_is_mapped_by_itself_with_or_without_gradients():
     assert not list(uniform.parameters())
 
 
+def test_rows_of_any_length_may_share_a_call():
+    features = crowded(200)[0].sub(4).relu()
+    uniform = Uniformizer().fit(features[:500])
+    mixed = features * torch.cat([torch.logspace(-36, 36, 3999), torch.zeros(1)])[:, None]
+    torch.testing.assert_close(uniform(mixed)[:-1], uniform(features)[:-1])
+    torch.testing.assert_close(uniform(mixed), uniform(mixed.clone().requires_grad_()))
+
+
 def test_the_gradient_is_right():
     uniform = Uniformizer().fit(torch.randn(50, 6).exp())
-    assert torch.autograd.gradcheck(uniform, torch.randn(3, 6, dtype=torch.float64, requires_grad=True))
+    rows = torch.randn(3, 6, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(uniform, rows, check_forward_ad=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -6,16 +6,18 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.checks import is_count, require
 from uniform_prior._support.distributed import on_first_rank, world_size
 from uniform_prior._support.randomness import generator_from, permutation
-from uniform_prior.features.rows import as_rows, in_blocks, precise, require_finite, unit_length
+from uniform_prior.features.rows import as_rows, precise, require_finite, unit_length
 from uniform_prior.transfer.fitted import FittedModule
 from uniform_prior.transfer.neighbours import distinct_rows
 from uniform_prior.transfer.pairs import fit_pair_maps
 from uniform_prior.transfer.sample import Sample, draw_sample
+from uniform_prior.transfer.spreading import compressed, spread, spread_on_cpu
 from uniform_prior.transfer.whitening import fit_whitening
 
 SAMPLE_SIZE = 8192
@@ -141,15 +143,9 @@ class Uniformizer(FittedModule):
         fitted = [tensor.to(like) for tensor in (self.compression, self.centre, self.matrix)]
         recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
         with without_autocast(rows.device):
-            if recorded or rows.device.type != "cpu" or (rows.requires_grad and torch.is_grad_enabled()):
-                return _spread(rows, *fitted)
-            # A CPU is quickest on blocks that stay in its cache, and can look for NaN without waiting.
-            blocks, spread = in_blocks(rows, elements=2**17), like.new_empty(len(rows), self.out_features)
-            for block, result in zip(blocks, spread.split(max(len(blocks[0]), 1)), strict=True):
-                result.copy_(_spread(block, *fitted))
-        if spread[:, 0].isnan().any():
-            require_finite(rows)
-        return spread
+            if recorded or rows.device.type != "cpu" or _is_differentiated(rows):
+                return spread(rows, *fitted)
+            return spread_on_cpu(rows, *fitted)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}" if self.in_features else "not fitted"
@@ -181,23 +177,12 @@ class Uniformizer(FittedModule):
                 "Lower width, or add rows."
             )
         compression = _compression_for(sample.rows)
-        centre, matrix = fit_whitening(_compressed(sample.rows, compression), sample.labels, narrower)
+        centre, matrix = fit_whitening(compressed(sample.rows, compression), sample.labels, narrower)
         return {"compression": compression.cpu(), "centre": centre.cpu(), "matrix": matrix.cpu()}
 
 
-def _spread(rows: Tensor, compression: Tensor, centre: Tensor, matrix: Tensor) -> Tensor:
-    return _rescaled((_compressed(unit_length(precise(rows)), compression) - centre) @ matrix)
-
-
-def _compressed(directions: Tensor, compression: Tensor) -> Tensor:
-    """Large entries shrink as under a square root, but the slope at zero is finite. The rows keep unit length."""
-    return _rescaled(directions * (compression * directions.abs()).add_(1).rsqrt_())
-
-
-def _rescaled(rows: Tensor) -> Tensor:
-    """A quicker `unit_length`, for rows that cannot overflow."""
-    lengths = rows.norm(dim=1, keepdim=True)
-    return rows * lengths.where(lengths > 0, 1).reciprocal()
+def _is_differentiated(rows: Tensor) -> bool:
+    return (rows.requires_grad and torch.is_grad_enabled()) or unpack_dual(rows).tangent is not None
 
 
 def _compression_for(directions: Tensor) -> Tensor:
