@@ -1,4 +1,6 @@
-"""Does a step after training make frozen features better on new classes? The Uniformizer beside its peers."""
+"""Does a step after training make frozen features better on new classes? The Uniformizer beside the baselines."""
+
+from functools import partial
 
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -8,28 +10,28 @@ from common.transfer import features, summary
 from common.transfer.cases import OUR_ENCODER
 from common.transfer.cells import Settings, add_arguments, cells
 from common.transfer.methods import METHODS, NOTHING, OURS
-from common.transfer.scores import ONE_SHOT, RECALL, key, scores, spread
+from common.transfer.scores import ONE_SHOT, RECALL, key, scores, search_scores, spread
 
 
-def frozen_features(run: Run[Settings], *, tuning: bool) -> tuple[Tensor, Tensor]:
-    """Of every input, and which of them are fitted on: the first half of the classes, or the second while tuning."""
+def frozen_features(run: Run[Settings], *, tuning: bool) -> Tensor:
     settings, inputs = run.settings, run.data[0]
-    fitted = inputs.in_first_half ^ tuning
     if settings.model == OUR_ENCODER:
-        name = [settings.model, settings.steps, tuning]
-        return run.cached(name, lambda _: features.own_features(inputs, fitted, settings.steps, run.device)), fitted
+        name, fitted = [settings.model, settings.steps, tuning], inputs.in_first_half ^ tuning
+        return run.cached(name, lambda _: features.own_features(inputs, fitted, settings.steps, run.device))
     return run.cached(
         [settings.model, settings.size],
         lambda _: features.pretrained_features(run.data[1], inputs, settings.size, run.device),
-    ), fitted
+    )
 
 
 def scores_by_setting(run: Run[Settings], *, tuning: bool) -> tuple[dict[str, dict[str, float]], Tensor]:
     """Also returns the scored rows under the last setting."""
-    (rows, fitted), labels = frozen_features(run, tuning=tuning), run.data[0].labels
+    rows, labels, method = frozen_features(run, tuning=tuning), run.data[0].labels, METHODS[run.settings.method]
+    fitted, scored = run.data[0].fitted_and_scored(tuning=tuning, among_fitted=method.among_fitted)
+    score = search_scores if method.among_fitted else partial(scores, tasks=run.settings.tasks, seed=run.seed)
     found = {}
-    for setting, output in METHODS[run.settings.method].outputs(rows[fitted], labels[fitted], rows[~fitted]):
-        found[setting] = scores(normalize(output), labels[~fitted], tasks=run.settings.tasks, seed=run.seed)
+    for setting, output in method.outputs(rows[fitted], labels[fitted], rows[scored]):
+        found[setting] = score(normalize(output), labels[scored])
     return found, normalize(output)
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import small_data
 import transfer
@@ -28,8 +29,10 @@ def class_folders(root, sizes):
 
 
 def test_every_method_runs_on_every_case(results):
-    assert [row.variant for row in results.rows] == 2 * list(methods.METHODS)
-    assert all(method in summary.tables(results)[0] for method in methods.METHODS if method != methods.NOTHING)
+    on_new_classes = [name for name, method in methods.METHODS.items() if not method.among_fitted]
+    assert [row.variant for row in results.rows] == [*methods.METHODS, *on_new_classes]
+    tables = "".join(summary.tables(results))
+    assert all(name.removesuffix(methods.AMONG_FITTED) in tables for name in methods.METHODS)
     before, after = (results.row("test_resnet on CUB", name) for name in (methods.NOTHING, methods.OURS))
     assert after.values("uniformity loss")[0] < before.values("uniformity loss")[0]
 
@@ -51,9 +54,29 @@ def test_no_scored_class_is_fitted_or_tuned_on(tmp_path, monkeypatch):
     monkeypatch.setitem(methods.METHODS, "shrinkage LDA", methods.Method(fitted))
     monkeypatch.setattr(transfer, "scores", lambda x, y, **more: seen.append(set(y.tolist())) or scores(x, y, **more))
     images = class_folders(tmp_path / "mine", [8] * 6)
+    for other in [name for name in methods.METHODS if name.startswith("shrinkage LDA,")]:
+        monkeypatch.delitem(methods.METHODS, other)
     smoke(transfer.BENCHMARK, tmp_path, tmp_path / "out", "--images", str(images), "--only", "LDA")
     first, second = {0, 1, 2}, {3, 4, 5}
     assert seen == [second, first, *[second] * 8, second, *[first] * 8]
+
+
+def test_a_search_among_the_fitted_classes_scores_other_rows_of_them():
+    inputs = features.Inputs("", "", [], torch.arange(24) // 6, tuple("abcd"))
+    for tuning, classes in ((False, {0, 1}), (True, {2, 3})):
+        fitted, scored = inputs.fitted_and_scored(tuning=tuning, among_fitted=True)
+        assert not (fitted & scored).any()
+        assert set(inputs.labels[fitted].tolist()) == set(inputs.labels[scored].tolist()) == classes
+
+
+def test_the_lda_is_scikit_learns():
+    labels = torch.arange(200).sqrt().long()[1:]
+    points = (torch.randn(199, 20) + torch.randn(15, 20)[labels]) @ torch.randn(20, 20)
+    for shrinkage, directions in methods.lda_directions(points, labels):
+        lda = LinearDiscriminantAnalysis(solver="eigen", shrinkage=shrinkage).fit(points.double(), labels)
+        for width in (13, 20):
+            ours, theirs = directions[:, :width], torch.from_numpy(lda.scalings_[:, :width]).float()
+            torch.testing.assert_close(ours @ ours.T, theirs @ theirs.T, atol=1e-3, rtol=0)
 
 
 def test_a_backbone_and_a_set_are_kept_out_of_tuning():

@@ -16,7 +16,7 @@ from common.nearest_mean import WAYS
 from common.optional_data import try_loading
 from common.transfer import features
 from common.transfer.cases import CASES, OUR_ENCODER, SETS, Case
-from common.transfer.methods import METHODS
+from common.transfer.methods import AMONG_FITTED, METHODS, NOTHING
 
 _SMOKE_MODEL, _SMOKE_SIZE = "test_resnet", 32
 _PER_CLASS = {"smoke": 8, "cpu": 100, "paper": 600}  # at the cpu scale, of a user's images only
@@ -31,7 +31,7 @@ class Settings:
     size: tuple[int, int]  # of the images, as the model gets them
     steps: int  # that our own encoder trains for
     tasks: int
-    tunes: bool  # whether the peers' settings are chosen on this case, with its halves exchanged
+    tunes: bool  # whether the baselines' settings are chosen on this case, with its halves exchanged
     method: str = ""
 
 
@@ -103,9 +103,19 @@ def _own_cell(options: Options) -> Cell:
 
 def _cell(name: str, model: str, size: tuple[int, int], read: list, options: Options, *, tunes: bool) -> Cell:
     steps = _STEPS[options.scale] if model == OUR_ENCODER else 0
+    # Our own encoder has trained on the rows that a search among the fitted classes would score.
+    searchable = model != OUR_ENCODER and _has_rows_to_search(read[0])
+    among_fitted = [name for name, method in METHODS.items() if method.among_fitted]
     return Cell(
         name=name,
         data=read,
         settings=Settings(model=model, size=size, steps=steps, tasks=_TASKS[options.scale], tunes=tunes),
-        variants={method: {"method": method} for method in METHODS},
+        variants={method: {"method": method} for method in METHODS if searchable or method not in among_fitted},
+        baselines=dict.fromkeys(among_fitted if searchable else [], NOTHING + AMONG_FITTED),
     )
+
+
+def _has_rows_to_search(inputs: features.Inputs) -> bool:
+    parts = (part for tuning in (False, True) for part in inputs.fitted_and_scored(tuning=tuning, among_fitted=True))
+    sizes = [inputs.labels[part].bincount() for part in parts]
+    return all((each > 1).sum() >= _FEWEST_CLASSES and each.sum() >= _FEWEST_ROWS // 2 for each in sizes)

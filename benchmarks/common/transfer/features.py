@@ -36,6 +36,11 @@ class Inputs:
     def in_first_half(self) -> Tensor:
         return self.labels < len(self.class_names) // 2
 
+    def fitted_and_scored(self, *, tuning: bool, among_fitted: bool) -> tuple[Tensor, Tensor]:
+        """Masks. The first half of the classes is fitted on, or the second while tuning."""
+        half, even = self.in_first_half ^ tuning, torch.arange(len(self.labels)) % 2 == 0
+        return (half & even, half & ~even) if among_fitted else (half, ~half)
+
     def capped(self, per_class: int, classes: int | None = None) -> Inputs:
         """The first `per_class` inputs of each of `classes` evenly spaced classes."""
         total = len(self.class_names)

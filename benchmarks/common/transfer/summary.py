@@ -10,10 +10,10 @@ from common.harness.intervals import Estimate, by_seed
 from common.harness.plots import plot_gains
 from common.harness.summary import changed
 from common.harness.tables import table, titled
-from common.transfer.methods import METHODS, NOTHING, OURS, OURS_WITH_LABELS
-from common.transfer.scores import ONE_SHOT, RECALL, SCORES, key
+from common.transfer.methods import AMONG_FITTED, METHODS, NOTHING, OURS, OURS_WITH_LABELS
+from common.transfer.scores import MAP_AT_R, ONE_SHOT, RECALL, SCORES, SEARCH_SCORES, key
 
-_TITLES = {RECALL: "Recall@1", ONE_SHOT: "1-shot"}
+_TITLES = {RECALL: "Recall@1", ONE_SHOT: "1-shot", MAP_AT_R: "MAP@R"}
 _SPREAD = {"mean cosine": ".2f", "uniformity loss": ".2f", "effective rank": ".0f"}
 
 
@@ -26,14 +26,15 @@ class Gains:
     hindsight: dict[str, dict[str, float]]  # at each case's own best setting
 
 
-def gains(results: Results) -> dict[str, Gains]:
+def gains(results: Results, *, among_fitted: bool = False) -> dict[str, Gains]:
     """By method."""
-    found = {}
-    for method in dict.fromkeys(row.variant for row in results.rows if row.baseline):
-        rows = [row for row in results.rows if row.variant == method and results.row(row.cell, NOTHING)]
+    found, scores = {}, SEARCH_SCORES if among_fitted else SCORES
+    baseline = NOTHING + AMONG_FITTED * among_fitted
+    for method in dict.fromkeys(row.variant for row in results.rows if row.baseline == baseline):
+        rows = [row for row in results.rows if row.variant == method and results.row(row.cell, baseline)]
         setting = chosen_setting(rows)
         tuned, hindsight = (
-            {score: {row.cell: _gain(results, row, score, at) for row in rows} for score in SCORES}
+            {score: {row.cell: _gain(results, row, score, at) for row in rows} for score in scores}
             for at in (setting, "")
         )
         found[method] = Gains(setting, tuned, hindsight)
@@ -46,7 +47,7 @@ def chosen_setting(rows: list[Row]) -> str:
     settings = [name.removeprefix(prefix) for name in rows[0].records[0]["metrics"] if name.startswith(prefix)]
 
     def total(setting: str) -> float:
-        names = [key(score, setting, tuning=True) for score in SCORES]
+        names = [key(score, setting, tuning=True) for score in _TITLES]
         return sum(value for row in rows for name in names for value in row.values(name).values())
 
     return max(settings, key=total, default="")
@@ -59,31 +60,36 @@ def summary(results: Results) -> str:
 
 
 def tables(results: Results) -> list[str]:
-    found = gains(results)
+    found, among_fitted = gains(results), gains(results, among_fitted=True)
     baselines = [row for row in results.rows if row.variant == NOTHING]
-    cases = [row.cell for row in baselines]
-    held_out = [row.cell for row in baselines if not row.settings["tunes"]]
-    over = "" if len(cases) == 1 else f", as means over the {len(cases)} cases, with 95% intervals over those cases"
-    parts = {f"Points gained over the features at unit length{over}": _means(found, cases)}
-    if held_out and held_out != cases:
-        parts[f"The same for the {len(held_out)} cases that no tuning has seen"] = _means(found, held_out)
-    parts["How far ours is ahead of each peer, in points"] = _leads(found)
+    parts = _comparisons("On new classes", found, baselines)
     parts["Each case, as Recall@1 / 1-shot: the scores in percent, then the gains"] = _cases(found, baselines)
     parts["How the Uniformizer spreads the scored rows, before → after"] = _spread(results, baselines)
-    return titled(parts)
+    searched = [row for row in results.rows if row.variant == NOTHING + AMONG_FITTED]
+    return titled(parts | _comparisons("Among the fitted classes", among_fitted, searched))
+
+
+def _comparisons(kind: str, found: Mapping[str, Gains], baselines: list[Row]) -> dict[str, str]:
+    if not found:
+        return {}
+    cases, held_out = [row.cell for row in baselines], [row.cell for row in baselines if not row.settings["tunes"]]
+    over = "" if len(cases) == 1 else f", as means over the {len(cases)} cases, with 95% intervals over those cases"
+    parts = {f"{kind}, points gained over the features at unit length{over}": _means(found, cases)}
+    if held_out and held_out != cases:
+        parts[f"{kind}, the same for the {len(held_out)} cases that no tuning has seen"] = _means(found, held_out)
+    return parts | {f"{kind}, how far ours is ahead of each baseline, in points": _leads(found)}
 
 
 def plot(results: Results) -> Path:
     found = gains(results)
     panels = {
-        title: {method: list(each.tuned[score].values()) for method, each in found.items()}
-        for score, title in _TITLES.items()
+        _TITLES[score]: {method: list(each.tuned[score].values()) for method, each in found.items()} for score in SCORES
     }
     return plot_gains(results, panels, ours=[method for method in found if not METHODS[method].rival])
 
 
 def _gain(results: Results, row: Row, score: str, setting: str) -> float:
-    baseline = results.row(row.cell, NOTHING)
+    baseline = results.row(row.cell, row.baseline)
     assert baseline is not None
     return fmean(by_seed(row.values(key(score, setting)), baseline.values(score)).values())
 
@@ -91,11 +97,11 @@ def _gain(results: Results, row: Row, score: str, setting: str) -> float:
 def _means(found: Mapping[str, Gains], cases: list[str]) -> str:
     lines = []
     for method, each in found.items():
-        by_score = [[gain for case, gain in each.tuned[score].items() if case in cases] for score in SCORES]
+        by_score = [[gain for case, gain in by_case.items() if case in cases] for by_case in each.tuned.values()]
         if by_score[0]:
             worst = _pair(map(min, by_score)) if len(cases) > 1 else ""
-            lines.append([method, each.setting, *map(_interval, by_score), worst])
-    return table(["Method", "Setting", *_TITLES.values(), "Worst of each"], lines)
+            lines.append([_short(method), each.setting, *map(_interval, by_score), worst])
+    return table(["Method", "Setting", *_score_titles(found), "Worst of each"], lines)
 
 
 def _leads(found: Mapping[str, Gains]) -> str:
@@ -107,10 +113,10 @@ def _leads(found: Mapping[str, Gains]) -> str:
                 leads = [
                     [ours[score][case] - other[score][case] for case in cases]
                     for other in (theirs.tuned, theirs.hindsight)
-                    for score in SCORES
+                    for score in ours
                 ]
-                lines.append([peer, rival, *map(_interval, leads[:2]), _pair(map(fmean, leads[2:]))])
-    header = ["Peer", "Ours", *_TITLES.values(), "Were the peer's setting chosen on each case's scored rows"]
+                lines.append([_short(peer), _short(rival), *map(_interval, leads[:2]), _pair(map(fmean, leads[2:]))])
+    header = ["Baseline", "Ours", *_score_titles(found), "Were its setting chosen on each case's scored rows"]
     return table(header, lines)
 
 
@@ -137,6 +143,14 @@ def _spread(results: Results, baselines: list[Row]) -> str:
         if (after := results.row(row.cell, OURS))
     ]
     return table(["Case", *map(str.capitalize, _SPREAD)], lines)
+
+
+def _score_titles(found: Mapping[str, Gains]) -> list[str]:
+    return [_TITLES[score] for score in next(iter(found.values())).tuned]
+
+
+def _short(method: str) -> str:
+    return method.removesuffix(AMONG_FITTED)
 
 
 def _interval(values: list[float]) -> str:
