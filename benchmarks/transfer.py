@@ -35,14 +35,19 @@ def scores_by_setting(run: Run[Settings], *, tuning: bool) -> tuple[dict[str, di
     return found, normalize(output)
 
 
+def by_name(found: dict[str, dict[str, float]], *, tuning: bool) -> dict[str, float]:
+    return {key(score, at, tuning=tuning): value for at, both in found.items() for score, value in both.items()}
+
+
 def run(run: Run[Settings]) -> dict[str, float]:
+    if METHODS[run.settings.method].ablates:
+        return by_name(scores_by_setting(run, tuning=True)[0], tuning=True)
     found, output = scores_by_setting(run, tuning=False)
     metrics = dict(max(found.values(), key=lambda both: sum(both.values())))
     if len(found) > 1:
-        tuned = scores_by_setting(run, tuning=True)[0] if run.settings.tunes else {}
-        for tuning, settings in ((False, found), (True, tuned)):
-            for setting, both in settings.items():
-                metrics |= {key(score, setting, tuning=tuning): value for score, value in both.items()}
+        metrics |= by_name(found, tuning=False)
+        if run.settings.tunes:
+            metrics |= by_name(scores_by_setting(run, tuning=True)[0], tuning=True)
     if run.settings.method in (NOTHING, OURS):
         metrics |= spread(output)
     return metrics

@@ -8,10 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch import nn
 from torch.nn.functional import normalize
 from torch.utils.data import DataLoader, TensorDataset
 
+from common.transfer.plain import Constants, uniformized
 from support import assert_identical, assert_same_state, torchrun
 from uniform_prior import Uniformizer
 from uniform_prior.evaluation import few_shot, retrieval
@@ -30,6 +32,29 @@ def crowded(classes=40, each=20, *, seed=0, nuisance=1.5):
 def gain(uniform, **options):
     features, labels = crowded(seed=1, **options)
     return retrieval(uniform(features), labels)["recall@1"] - retrieval(features, labels)["recall@1"]
+
+
+@pytest.mark.parametrize("width", [None, 2, 12])
+@pytest.mark.parametrize("rows", [400, 40])
+@pytest.mark.parametrize("labelled", [0, 0.6, 1])
+@pytest.mark.parametrize("after_relu", [False, True])
+def test_the_fit_follows_its_equations(after_relu, labelled, rows, width):
+    (features, labels), scored = crowded(8, rows // 8, nuisance=0.5), crowded(10, 3, seed=1)[0]
+    if after_relu:
+        features, scored = (features - 4).relu(), (scored - 4).relu()
+    labels[int(labelled * rows) :] = -1
+    found = Uniformizer(width=width).fit(features, labels)(scored).double()
+    expected = uniformized(features.double(), labels, scored.double(), Constants(), width)
+    torch.testing.assert_close(found @ found.T, expected @ expected.T, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("width", [None, 11])
+def test_with_labels_it_searches_the_fitted_classes_as_well_as_shrinkage_lda(width):
+    (rows, later), (labels, classes) = (part.chunk(2) for part in crowded(12, 200))
+    lda = LinearDiscriminantAnalysis(solver="eigen", shrinkage=0.2).fit(normalize(rows), labels)
+    projected = (normalize(later) - normalize(rows).mean(0)).numpy() @ lda.scalings_[:, :width]
+    spread = Uniformizer(width=width).fit(rows, labels)(later)
+    assert retrieval(spread, classes)["map@r"] > retrieval(projected, classes)["map@r"] - 0.02
 
 
 def test_new_classes_are_found_more_easily_and_most_of_all_with_labels():
@@ -65,15 +90,21 @@ def test_features_that_are_already_spread_keep_their_scores(classes, noise):
     assert retrieval(spread, labels)["recall@1"] > retrieval(features, labels)["recall@1"] - 0.01
 
 
+def test_a_few_noisy_classes_are_drawn_apart_without_labels():
+    labels = torch.arange(2000) % 5
+    features = normalize(torch.randn(5, 64)[labels] + 1.5 * torch.randn(2000, 64))
+    assert few_shot(Uniformizer().fit(features)(features), labels, baseline=features, tasks=300)["gain"] > 0.02
+
+
 def test_only_columns_with_a_long_tail_are_compressed():
     features = torch.randn(1000, 32)
     assert Uniformizer().fit(features).compression == 0 < Uniformizer().fit(features.relu()).compression
 
 
-def test_labels_of_single_rows_leave_the_work_to_the_neighbours():
+@pytest.mark.parametrize("labels", [-7 * np.arange(800), ["one class"] * 800])
+def test_labels_that_tell_nothing_leave_the_work_to_the_neighbours(labels):
     features = crowded()[0]
-    assert_close = torch.testing.assert_close
-    assert_close(Uniformizer().fit(features, -7 * np.arange(800))(features), Uniformizer().fit(features)(features))
+    torch.testing.assert_close(Uniformizer().fit(features, labels)(features), Uniformizer().fit(features)(features))
 
 
 def test_rows_without_a_label_are_no_class():

@@ -24,6 +24,7 @@ SAMPLE_SIZE = 8192
 MAX_WIDTH = 16_384  # the matrix then takes 1 GiB
 MAX_PAIRED_WIDTH = 4096  # cross-validation decomposes two dozen square matrices
 MIN_ROWS = 10
+_LONG_TAIL, _COMPRESSION = 0.5, 2.0  # the columns' mean skewness, and the compression of an entry of average size
 
 
 class Uniformizer(FittedModule):
@@ -35,7 +36,8 @@ class Uniformizer(FittedModule):
     `fit` is for rows of one encoder. Where queries and gallery come from two, as in image-text search, use `for_pairs`.
 
     Args:
-        width: The width of the output, where that is to be narrower than the features.
+        width: The width of the output, where that is to be narrower than the features. To search only among the
+            classes whose labels `fit` gets, take one less than their number.
 
     Examples:
         >>> import torch
@@ -190,4 +192,4 @@ def _compression_for(directions: Tensor) -> Tensor:
     deviations = directions - directions.mean(0)
     variances = deviations.square().mean(0).clamp(min=1e-20)
     skewness = (deviations.pow(3).mean(0) / variances.sqrt()).sum() / variances.sum()
-    return (2 * (skewness - 0.4)).clamp(0, 3) * len(variances) ** 0.5
+    return _COMPRESSION * (skewness > _LONG_TAIL).to(skewness) * len(variances) ** 0.5

@@ -1,6 +1,18 @@
-"""The Uniformizer's linear map, learnt from how rows differ from the rows that are like them.
+"""The Uniformizer's linear map, which makes the differences between like rows equally large in every direction.
 
-The constants were chosen on the tuning cases of benchmarks/transfer.py.
+Like rows are classmates where there are labels, and neighbours otherwise. For n centred rows of width d:
+
+    T = the covariance of the rows
+    N = half the covariance of the differences between each row and its k nearest neighbours
+    W, B = the covariances within and between the C classes of several rows
+    τ = (the rows in those classes - C) / n                      the trust in the labels, which is 0 unless C > 1
+
+    noise = (1 - τ) N + τ W                                                                              (1)
+    λ = tr(noise) (max(1, c (tr N / tr T)²) / d + 1 / n) (a + b / C)^τ                                   (2)
+    t, V = the eigenvalues and eigenvectors of T + τ (1 - ε) (B - T), once noise + λI is whitened        (3)
+    matrix = (noise + λI)^(-1/2) V diag((1 + t)^(s (1 - τ)) ((t + ε) / (t + κ))^(τ / 2))                 (4)
+
+docs/transfer-benchmark.md shows what is lost without each constant.
 """
 
 import torch
@@ -9,14 +21,13 @@ from torch import Tensor
 from uniform_prior._support.labels import NO_LABEL
 from uniform_prior.transfer.neighbours import nearest_rows
 
-_NEIGHBOURS = 5
-_CROWDED = 0.4  # the mean cosine from which the whole mean is subtracted
+_NEIGHBOURS = 5  # k
+_RIDGE = 8.0  # c. The further apart neighbours lie, the more their differences are those between classes
+_LABELLED_RIDGE, _FEW_CLASSES = 0.2, 2.0  # a and b. Few classes may each hold finer ones, which must not be shrunk away
+_STRETCH = 0.1  # s
+_LEAST_SIGNAL, _FULL_SIGNAL = 0.03, 0.4  # ε and κ. New classes need the directions in which the fitted ones are alike
 _FEW_DIMENSIONS = 3.0
 _LEAST_SHARE = 0.01  # of the mean, which gives a row of zeros a direction
-_CAUTION, _LEAST_RIDGE, _SAMPLING_RIDGE = 12.0, 1.0, 2.0
-_NEIGHBOURS_BESIDE_LABELS = 0.2  # their weight, for each row
-_STRETCH, _LARGEST_RATIO, _VARIANCE_FLOOR = 0.1, 4.0, 0.3
-_LABELLED_STRETCH, _LABELLED_RIDGE, _CLASSES_FOR_HALF_TRUST = 0.3, 0.3, 20
 
 
 def fit_whitening(points: Tensor, labels: Tensor | None, width: int | None) -> tuple[Tensor, Tensor]:
@@ -28,14 +39,12 @@ def fit_whitening(points: Tensor, labels: Tensor | None, width: int | None) -> t
 
 
 def _share_to_subtract(mean: Tensor, centred: Tensor, matrix: Tensor) -> Tensor:
-    # Other classes have another mean. Where this one is small, subtracting it adds as much bias as it removes.
-    share = (mean.square().sum() / _CROWDED).clamp(max=1)
-    # In few dimensions some class lies at the mean, and unit length would scatter it. So the origin keeps its distance.
+    """All of the mean, except in few dimensions: some class then lies at it, and unit length would scatter that one."""
     rows = centred @ matrix
     products = (rows @ rows.T if len(rows) < rows.shape[1] else rows.T @ rows) / len(rows)
     dimensions = products.trace().square() / products.square().sum()  # the participation ratio
-    distance = _FEW_DIMENSIONS / dimensions * products.trace().sqrt()
-    return share.minimum(1 - distance / (mean @ matrix).norm()).clamp(min=_LEAST_SHARE)
+    distance = _FEW_DIMENSIONS / dimensions * products.trace().sqrt()  # which the origin keeps from the mean
+    return (1 - distance / (mean @ matrix).norm()).clamp(min=_LEAST_SHARE)
 
 
 def _whitening_matrix(centred: Tensor, labels: Tensor | None, width: int | None) -> Tensor:
@@ -54,31 +63,31 @@ def _whitening_matrix(centred: Tensor, labels: Tensor | None, width: int | None)
 
 
 def _matrix(centred: Tensor, labels: Tensor | None, width: int | None, *, columns: int) -> Tensor:
-    def shrinking(noise: Tensor, ridge: Tensor | float) -> Tensor:
-        """(I + noise / λ)^(-1/2), where λ is `ridge` mean eigenvalues, and more if there are few rows."""
+    def whitening_of(noise: Tensor, ridge: Tensor | float, scale: float = 1) -> tuple[Tensor, Tensor]:
+        """Eq. 2. It gives (I + noise / λ)^(-1/2), which leaves directions without noise as they are, and λ."""
         variances, directions = spectrum(noise)
-        scale = variances.sum() * (ridge / columns + _SAMPLING_RIDGE / len(centred))
-        return directions * (1 + variances / scale).rsqrt() @ directions.T
+        level = variances.sum() * (ridge / columns + 1 / len(centred)) * scale
+        return directions * (1 + variances / level).rsqrt() @ directions.T, level
 
-    total = centred.T @ centred / len(centred)
+    signal = centred.T @ centred / len(centred)
     # Neighbours are found twice, since those of whitened rows are more often of the same class.
     noise = _between_neighbours(centred, centred)
-    noise = _between_neighbours(centred, centred @ shrinking(noise, _LEAST_RIDGE))
-    # The further apart neighbours lie, the more their differences are those between classes.
-    ridge, stretch = (_CAUTION * (noise.trace() / total.trace()) ** 2).clamp(min=_LEAST_RIDGE), _STRETCH
-    if labels is not None:
-        noise, classes = _within_classes(centred, labels, prior=noise)
-        trust = classes / (classes + _CLASSES_FOR_HALF_TRUST)  # that what parts these classes parts others too
-        ridge, stretch = ridge * _LABELLED_RIDGE**trust, stretch + _LABELLED_STRETCH * trust
-    whitening = shrinking(noise, ridge)
-
-    # Directions in which all rows differ much more than like ones are stretched a little.
-    variances, directions = spectrum(whitening @ total @ whitening)
-    matrix = whitening @ directions
-    noises = (noise @ matrix * matrix).sum(0)
-    floor = _VARIANCE_FLOOR * noises.sum() / columns
-    matrix = matrix * ((variances + floor) / (noises + floor)).clamp(max=_LARGEST_RATIO) ** stretch
+    noise = _between_neighbours(centred, centred @ whitening_of(noise, 1)[0])
+    ridge, trust, scale = (_RIDGE * (noise.trace() / signal.trace()) ** 2).clamp(min=1), 0.0, 1.0
+    if labels is not None and (classes := _class_covariances(centred, labels)):
+        within, between, trust, count = classes
+        noise, signal = noise.lerp(within, trust), signal.lerp(between, trust * (1 - _LEAST_SIGNAL))
+        scale = (_LABELLED_RIDGE + _FEW_CLASSES / count) ** trust
+    whitening, level = whitening_of(noise, ridge, scale)
+    ratios, directions = spectrum(whitening @ signal @ whitening / level)
+    matrix = whitening @ directions * _weights(ratios, trust)
     return matrix @ directions.T if width is None else matrix[:, -width:].flip(1)
+
+
+def _weights(ratios: Tensor, trust: float) -> Tensor:
+    """Of Eq. 4, scaled to be 1 without signal. With labels they level off, so that no class drowns the others."""
+    share_of_signal = (1 + ratios / _LEAST_SIGNAL) / (1 + ratios / _FULL_SIGNAL)
+    return (1 + ratios) ** (_STRETCH * (1 - trust)) * share_of_signal ** (trust / 2)
 
 
 def _between_neighbours(centred: Tensor, searched: Tensor) -> Tensor:
@@ -90,15 +99,17 @@ def _between_neighbours(centred: Tensor, searched: Tensor) -> Tensor:
     return covariance.div_(2 * neighbours.numel())
 
 
-def _within_classes(centred: Tensor, labels: Tensor, *, prior: Tensor) -> tuple[Tensor, int]:
-    """The covariance, which falls back on `prior` as classes get smaller, and the classes of several rows."""
-    labelled = labels != NO_LABEL
-    weight, centred = _NEIGHBOURS_BESIDE_LABELS * len(centred), centred[labelled.to(centred.device)]
-    _, members, sizes = labels[labelled].unique(return_inverse=True, return_counts=True)
-    members = members.to(centred.device)
-    means = centred.new_zeros(len(sizes), centred.shape[1]).index_add_(0, members, centred) / sizes.to(centred)[:, None]
-    residuals = centred - means[members]
-    return (residuals.T @ residuals + weight * prior) / (len(centred) - len(sizes) + weight), int((sizes > 1).sum())
+def _class_covariances(centred: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, float, int] | None:
+    """W, B, τ and C, if at least two classes have several rows."""
+    _, members, sizes = labels.unique(return_inverse=True, return_counts=True)
+    usable = (labels != NO_LABEL) & (sizes[members] > 1)
+    _, members, sizes = labels[usable].unique(return_inverse=True, return_counts=True)
+    if len(sizes) < 2:
+        return None
+    rows, members, freedom = centred[usable.to(centred.device)], members.to(centred.device), len(members) - len(sizes)
+    means = (rows.new_zeros(len(sizes), rows.shape[1]).index_add_(0, members, rows) / sizes.to(rows)[:, None])[members]
+    residuals = rows - means
+    return residuals.T @ residuals / freedom, means.T @ means / len(rows), freedom / len(centred), len(sizes)
 
 
 def spectrum(covariance: Tensor) -> tuple[Tensor, Tensor]:

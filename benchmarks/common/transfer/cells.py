@@ -105,13 +105,16 @@ def _cell(name: str, model: str, size: tuple[int, int], read: list, options: Opt
     steps = _STEPS[options.scale] if model == OUR_ENCODER else 0
     # Our own encoder has trained on the rows that a search among the fitted classes would score.
     searchable = model != OUR_ENCODER and _has_rows_to_search(read[0])
-    among_fitted = [name for name, method in METHODS.items() if method.among_fitted]
+    ablated = tunes and options.images is None
+    chosen = {
+        name: m for name, m in METHODS.items() if (searchable or not m.among_fitted) and (ablated or not m.ablates)
+    }
     return Cell(
         name=name,
         data=read,
         settings=Settings(model=model, size=size, steps=steps, tasks=_TASKS[options.scale], tunes=tunes),
-        variants={method: {"method": method} for method in METHODS if searchable or method not in among_fitted},
-        baselines=dict.fromkeys(among_fitted if searchable else [], NOTHING + AMONG_FITTED),
+        variants={method: {"method": method} for method in chosen},
+        baselines={name: name if m.ablates else NOTHING + AMONG_FITTED * m.among_fitted for name, m in chosen.items()},
     )
 
 

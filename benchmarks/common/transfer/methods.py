@@ -15,9 +15,9 @@ from sklearn.preprocessing import QuantileTransformer
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from common.transfer import ablations
+from common.transfer.ablations import Outputs
 from uniform_prior import Uniformizer
-
-Outputs = Iterator[tuple[str, Tensor]]
 
 NOTHING, OURS, OURS_WITH_LABELS = "nothing", "Uniformizer", "Uniformizer with labels"
 AMONG_FITTED = ", among the fitted classes"
@@ -32,6 +32,7 @@ class Method:
     outputs: Callable[[Tensor, Tensor, Tensor], Outputs]  # from rows, their labels, and the rows to score
     rival: str = ""  # ours, for a baseline
     among_fitted: bool = False  # whether it is scored on other rows of the classes that it was fitted on
+    ablates: bool = False  # its settings are then only compared with each other, with the halves exchanged
 
 
 def nothing(rows: Tensor, labels: Tensor, scored: Tensor) -> Outputs:
@@ -170,4 +171,9 @@ METHODS = {
         name + AMONG_FITTED: replace(method, rival=method.rival and method.rival + AMONG_FITTED, among_fitted=True)
         for name, method in _AMONG_FITTED.items()
     },
+    "ablation without labels": Method(ablations.without_labels, ablates=True),
+    "ablation with labels": Method(ablations.with_labels, ablates=True),
+    "ablation with two coarse labels": Method(ablations.with_coarse_labels, ablates=True),
+    "ablation with labels" + AMONG_FITTED: Method(ablations.with_labels, among_fitted=True, ablates=True),
+    f"ablation on {_FEW_ROWS} rows{AMONG_FITTED}": Method(ablations.on_few_rows, among_fitted=True, ablates=True),
 }

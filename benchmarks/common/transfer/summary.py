@@ -10,6 +10,7 @@ from common.harness.intervals import Estimate, by_seed
 from common.harness.plots import plot_gains
 from common.harness.summary import changed
 from common.harness.tables import table, titled
+from common.transfer.ablations import UNCHANGED
 from common.transfer.methods import AMONG_FITTED, METHODS, NOTHING, OURS, OURS_WITH_LABELS
 from common.transfer.scores import MAP_AT_R, ONE_SHOT, RECALL, SCORES, SEARCH_SCORES, key
 
@@ -43,20 +44,20 @@ def gains(results: Results, *, among_fitted: bool = False) -> dict[str, Gains]:
 
 def chosen_setting(rows: list[Row]) -> str:
     """The best sum of both scores over the cases that tune. Without any, the method's first setting."""
-    prefix = f"{RECALL} at "
-    settings = [name.removeprefix(prefix) for name in rows[0].records[0]["metrics"] if name.startswith(prefix)]
 
     def total(setting: str) -> float:
         names = [key(score, setting, tuning=True) for score in _TITLES]
         return sum(value for row in rows for name in names for value in row.values(name).values())
 
-    return max(settings, key=total, default="")
+    return max(_settings(rows[0].records[0]["metrics"]), key=total, default="")
 
 
 def summary(results: Results) -> str:
-    cases = list(ours.tuned[RECALL].values()) if (ours := gains(results).get(OURS)) else []
-    where = f"on the mean of {len(cases)} cases" if len(cases) > 1 else "on these data"
-    return changed("Recall@1 (%)", {OURS: Estimate.of(cases)}, NOTHING, where) if cases else ""
+    if OURS not in (found := gains(results)):
+        return ""
+    cases = {method: list(found[method].tuned[RECALL].values()) for method in (OURS, *_best_baseline(found))}
+    where = f"on the mean of {len(cases[OURS])} cases" if len(cases[OURS]) > 1 else "on these data"
+    return changed("Recall@1 (%)", {method: Estimate.of(each) for method, each in cases.items()}, NOTHING, where)
 
 
 def tables(results: Results) -> list[str]:
@@ -66,7 +67,9 @@ def tables(results: Results) -> list[str]:
     parts["Each case, as Recall@1 / 1-shot: the scores in percent, then the gains"] = _cases(found, baselines)
     parts["How the Uniformizer spreads the scored rows, before → after"] = _spread(results, baselines)
     searched = [row for row in results.rows if row.variant == NOTHING + AMONG_FITTED]
-    return titled(parts | _comparisons("Among the fitted classes", among_fitted, searched))
+    parts |= _comparisons("Among the fitted classes", among_fitted, searched)
+    parts["Points gained by changing one constant, on the tuning cases"] = _ablations(results)
+    return titled(parts)
 
 
 def _comparisons(kind: str, found: Mapping[str, Gains], baselines: list[Row]) -> dict[str, str]:
@@ -120,11 +123,33 @@ def _leads(found: Mapping[str, Gains]) -> str:
     return table(header, lines)
 
 
+def _best_baseline(found: Mapping[str, Gains]) -> list[str]:
+    """Of those without labels, if any has run."""
+    baselines = [method for method in found if METHODS[method].rival == OURS]
+    return sorted(baselines, key=lambda method: sum(fmean(g.values()) for g in found[method].tuned.values()))[-1:]
+
+
+def _ablations(results: Results) -> str:
+    lines = []
+    for name, method in METHODS.items():
+        runs = [record["metrics"] for record in results.records if record["variant"] == name and method.ablates]
+        for change in _settings(runs[0], tuning=True)[1:] if runs else []:
+            by_score = [
+                [run[key(score, change, tuning=True)] - run[key(score, UNCHANGED, tuning=True)] for run in runs]
+                for score in (SEARCH_SCORES if method.among_fitted else SCORES)
+            ]
+            lines.append([name, change, *map(_interval, by_score), _pair(map(min, by_score))])
+    return table(["Fit", "Change", "Recall@1", "1-shot, or MAP@R among the fitted classes", "Worst of each"], lines)
+
+
+def _settings(metrics: Iterable[str], *, tuning: bool = False) -> list[str]:
+    prefix = f"{key(RECALL, tuning=tuning)} at "
+    return [name.removeprefix(prefix) for name in metrics if name.startswith(prefix)]
+
+
 def _cases(found: Mapping[str, Gains], baselines: list[Row]) -> str:
-    peers = [method for method in found if METHODS[method].rival == OURS]
-    best_peer = max(peers, key=lambda peer: sum(fmean(g.values()) for g in found[peer].tuned.values()), default=None)
     own = [method for method in found if method in (OURS, OURS_WITH_LABELS) or "scored rows" in method]
-    shown = [*own, *filter(None, [best_peer])]
+    shown = [*own, *_best_baseline(found)]
     lines = [
         [
             row.cell + ("" if row.settings["tunes"] else " (held out)"),
