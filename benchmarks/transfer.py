@@ -7,6 +7,7 @@ from torch.nn.functional import normalize
 
 from common.harness import Benchmark, Run, main
 from common.transfer import features, summary
+from common.transfer.ablations import UNCHANGED
 from common.transfer.cases import OUR_ENCODER
 from common.transfer.cells import Settings, add_arguments, cells
 from common.transfer.methods import METHODS, NOTHING, OURS
@@ -41,7 +42,8 @@ def by_name(found: dict[str, dict[str, float]], *, tuning: bool) -> dict[str, fl
 
 def run(run: Run[Settings]) -> dict[str, float]:
     if METHODS[run.settings.method].ablates:
-        return by_name(scores_by_setting(run, tuning=True)[0], tuning=True)
+        found = scores_by_setting(run, tuning=True)[0]
+        return found[UNCHANGED] | by_name(found, tuning=True)
     found, output = scores_by_setting(run, tuning=False)
     metrics = dict(max(found.values(), key=lambda both: sum(both.values())))
     if len(found) > 1:
