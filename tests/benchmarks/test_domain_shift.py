@@ -51,7 +51,7 @@ def test_a_draw_has_its_mix_and_no_row_twice_or_from_training(mix, present, rati
 
 
 def test_three_seeds_give_a_costly_peer_every_target():
-    domains = [Domain(name, None, 1) for name in "abcd"]
+    domains = [Domain(name, None, None, 1) for name in "abcd"]
     found = [target.name for seed in range(3) for target in targets_of(domains[2], domains, all_pairs=False, seed=seed)]
     assert sorted(found) == ["a", "b", "d"]
 

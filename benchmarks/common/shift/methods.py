@@ -13,7 +13,7 @@ from common import digits
 from common.harness import Run
 from common.shift import feature_peers, network_peers
 from common.shift.cases import MIXES, draw
-from common.shift.domains import domains_of, targets_of
+from common.shift.domains import targets_of, tuning_domains
 from common.shift.settings import FINE_TUNED, FROZEN, PACS, Settings
 from common.shift.task import Method, Source, Task
 
@@ -67,18 +67,18 @@ def run(run: Run[Settings]) -> dict[str, float]:
     """The accuracy of each `source→target/mix/part`, their mean, and the mean seconds of one adaptation."""
     settings, scores, seconds = run.settings, {}, []
     clock = time.process_time if run.device.type == "cpu" else time.perf_counter
-    domains = domains_of(settings.family, run.data)
+    domains = tuning_domains(settings.family, *run.data)
     for source in (Source(run, domain, domains) for domain in domains if domain.training):
         if settings.method in _run_the_network(settings):
             _ = source.network  # built before the clock starts
         for target in targets_of(source.domain, domains, all_pairs=settings.all_pairs, seed=run.seed):
             pair, first = f"{source.domain.name}→{target.name}", target.training * (target is source.domain)
             for mix in MIXES:
-                task = Task(source, target, draw(target.images.labels, mix, seed=run.seed, pair=pair, first=first))
+                task = Task(source, target, draw(target.labels, mix, seed=run.seed, pair=pair, first=first))
                 started = clock()
                 predictions = [logits.argmax(1).cpu() for logits in METHODS[settings.method](task)]
                 seconds.append(clock() - started)
-                for part, predicted, labels in zip(PARTS, predictions, task.parts(target.images.labels), strict=True):
+                for part, predicted, labels in zip(PARTS, predictions, task.parts(target.labels), strict=True):
                     scores[f"{pair}/{mix}/{part}"] = round(100 * int((predicted == labels).sum()) / len(labels), 2)
     if settings.method != NONE:
         run.stages.clear()  # the source models' learning curves are stored once, with the baseline

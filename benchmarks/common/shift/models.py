@@ -54,13 +54,13 @@ def source_model(run: Run[Settings], source: Domain, domains: Sequence[Domain]) 
 def early_maps(run: Run[Settings], network: Network, domains: Sequence[Domain]) -> dict[str, Tensor]:
     """What `network.late` gets, for each domain by its name."""
     key = [run.settings.backbone, run.settings.size]
-    return run.cached(key, lambda _: {d.name: in_batches(network.maps, d.images.images, run.device) for d in domains})
+    return run.cached(key, lambda _: {d.name: in_batches(network.maps, d.inputs, run.device) for d in domains})
 
 
 def _build(run: Run[Settings], source: Domain, domains: Sequence[Domain]) -> dict[str, Any]:
-    network = Network(run, len(source.images.class_names))
+    network = Network(run, int(source.labels.max()) + 1)
     maps = early_maps(run, network, domains)
-    labels = source.images.labels[: source.training]
+    labels = source.labels[: source.training]
 
     def features_of_all(_: object = None) -> dict[str, Tensor]:
         return {name: in_batches(network.late, inputs, run.device) for name, inputs in maps.items()}

@@ -44,7 +44,7 @@ def entropy(logits: Tensor) -> Tensor:
 @torch.no_grad()
 def adabn(task: Task) -> Sequence[Tensor]:
     """Li et al. (2017). The rows adapted on get their batch's statistics, and fresh rows the mean over the batches."""
-    network, (adapted, fresh) = task.own_network(), task.parts(task.target.images.images)
+    network, (adapted, fresh) = task.own_network(), task.parts(task.target.inputs)
     for norm in batch_norms(network):
         norm.reset_running_stats()
         norm.train().momentum = None
@@ -54,7 +54,7 @@ def adabn(task: Task) -> Sequence[Tensor]:
 
 def tent(task: Task) -> Sequence[Tensor]:
     """Wang et al. (2021), as in cfgs/tent.yaml of DequanWang/tent: each batch is predicted, then gives one step."""
-    network, (adapted, fresh) = task.own_network().requires_grad_(False), task.parts(task.target.images.images)
+    network, (adapted, fresh) = task.own_network().requires_grad_(False), task.parts(task.target.inputs)
     norms = nn.ModuleList(batch_norms(network)).train().requires_grad_()
     optimizer = torch.optim.Adam(norms.parameters(), _TENT_LR)
     online = []

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from common.harness import Results
-from common.shift.domains import HELD_OUT
+
+HELD_OUT = frozenset({"cartoon", "blur"})
 
 
 @dataclass(frozen=True)

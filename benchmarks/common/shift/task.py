@@ -36,7 +36,7 @@ class Source:
         if self._trained["late"] is not None:
             network.late.load_state_dict(self._trained["late"])
         chosen = torch.randperm(self.domain.training, generator=torch.Generator().manual_seed(0))[:_STATISTICS_IMAGES]
-        restate_for_source(network, self.domain.images.images[chosen].to(self.run.device))
+        restate_for_source(network, self.domain.inputs[chosen].to(self.run.device))
         return network
 
     @cached_property
