@@ -16,6 +16,7 @@ from uniform_prior.tasks import DivergentTaskSampler, ImageFiles, Reptile, train
 from uniform_prior.transfer.adaptation import adapt_head
 from uniform_prior.transfer.adapted_head import AdaptedHead
 from uniform_prior.transfer.few_shot import FewShotClassifier
+from uniform_prior.transfer.labelling import rows_to_label
 from uniform_prior.transfer.nearest_mean import NearestMean
 from uniform_prior.transfer.uniformizer import Uniformizer
 
@@ -41,6 +42,7 @@ __all__ = [
     "embed",
     "gradient_ratio",
     "plot_diagnostics",
+    "rows_to_label",
     "sweep",
     "train_encoder",
 ]

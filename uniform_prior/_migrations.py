@@ -135,4 +135,11 @@ def upgrade_adapted_head(state: dict[str, Any], prefix: str = "") -> dict[str, A
     if not isinstance(version, Tensor) or version.tolist() != 2:
         return state
     renamed = {prefix + name: f"{prefix}old_{name}" for name in ("weight", "bias")}
-    return {renamed.get(key, key): value for key, value in state.items()} | {prefix + "format_version": version + 1}
+    added = {
+        "format_version": version + 1,
+        "compressed": version.new_ones(1),
+        "familiarity": version.new_empty(0).float(),
+        "labels": version * 0,
+        "right": version.new_empty(0),
+    }
+    return {renamed.get(key, key): value for key, value in state.items()} | {prefix + key: added[key] for key in added}

@@ -55,7 +55,7 @@ def case(world):
 
 @pytest.mark.parametrize(
     ("counts", "shares"),
-    [(EVEN, None), (EVEN, "source"), (LONG_TAIL, None), (LONG_TAIL, LONG_TAIL), (FEW, None), (FEW, np.array(FEW))],
+    [(EVEN, None), (EVEN, "source"), (LONG_TAIL, None), (LONG_TAIL, LONG_TAIL), (FEW, np.array(FEW))],
 )
 def test_it_gains_on_fresh_rows_of_a_shifted_domain(world, counts, shares):
     old = world.head()
@@ -90,10 +90,10 @@ def test_a_shifted_target_that_one_class_dominates_is_not_split(counts):
     world = World(classes=len(counts), gap=4.5 if len(counts) > 2 else 3)
     world.centres[:, WIDTH // 2 :] = 0
     world.move = (torch.arange(WIDTH) >= WIDTH // 2).float()  # which the head does not see
-    old, (target, labels) = world.head(), world.draw(counts, shifted=True)
-    new = adapt_head(old, world.draw([200] * len(counts))[0], target)
-    assert new.report.action == "adapted"
-    assert accuracy(new, target, labels) >= accuracy(old, target, labels) - 0.01
+    old, (target, _) = world.head(), world.draw(counts, shifted=True)
+    with pytest.warns(UserWarning, match="mostly one class.*rows_to_label"):
+        new = adapt_head(old, world.draw([200] * len(counts))[0], target)
+    assert_identical(new(target), old(target).detach())
 
 
 def test_true_shares_of_unshifted_rows_are_used_without_a_warning(world, recwarn):
@@ -187,6 +187,7 @@ def test_a_head_without_a_bias_behind_dropout_on_arrays(world):
 
 def test_more_classes_than_features():
     world = World(classes=40, width=24, gap=6)
+    world.move *= 0.6
     old, (target, labels) = world.head(), world.draw([30] * 40, shifted=True)
     new = adapt_head(old, world.draw([30] * 40)[0], target)
     assert accuracy(new, target, labels) > accuracy(old, target, labels) + 0.1

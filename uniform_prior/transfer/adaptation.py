@@ -1,39 +1,44 @@
-"""Carrying a trained classifier to a new domain, without labels and without gradient steps."""
+"""Carrying a trained classifier to a new domain, with a few labels or none, and without gradient steps."""
 
+import copy
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from uniform_prior._support.autocast import without_autocast
-from uniform_prior.features.rows import as_rows, first_copies, in_blocks, require_finite
-from uniform_prior.transfer.adapted_head import MIN_CLASS_ROWS, MIN_TARGET_ROWS, AdaptedHead, Outcome
-from uniform_prior.transfer.class_mix import ClassMix
+from uniform_prior.features.rows import as_rows, first_copies, in_blocks, require_finite, unit_length
+from uniform_prior.transfer.adapted_head import AdaptedHead
 from uniform_prior.transfer.classifier import best_classes, class_tensors
-from uniform_prior.transfer.domains import Sample, compressed, measure_shift
-from uniform_prior.transfer.heads import LinearHead, read_head, read_shares
-from uniform_prior.transfer.realignment import Correction, realign
+from uniform_prior.transfer.decision import Decision, decide
+from uniform_prior.transfer.domains import Sample
+from uniform_prior.transfer.heads import LinearHead, read_head, read_labels, read_shares
+from uniform_prior.transfer.realignment import Correction, Labelled
+from uniform_prior.transfer.report import MIN_CLASS_ROWS, MIN_TARGET_ROWS, UNDECIDED, Outcome
 
 MAX_WIDTH = 8192
-MAX_SCORES = 2**27  # sampled rows times classes. It holds about a dozen such matrices, of 512 MiB each
-_SAMPLE_ROWS, _SAMPLE_ROWS_A_CLASS = 8192, 32
-_WARNED_OF = (Outcome.FEW_TARGET_ROWS, Outcome.FEW_SOURCE_ROWS, Outcome.WRONG_SHARES)
+MAX_SCORES = 2**27  # sampled rows times classes. It holds a few such matrices, of 512 MiB each
+_SAMPLE_ROWS, _SAMPLE_ROWS_A_CLASS = 8192, 12
 
 
-def adapt_head(head: Any, source_features: Any, target_features: Any, *, class_shares: Any = None) -> AdaptedHead:
-    """Adapts a trained classifier's last layer to a new domain, from unlabelled features and without gradient steps.
+def adapt_head(
+    head: Any, source_features: Any, target_features: Any, *, labels: Any = None, class_shares: Any = None
+) -> AdaptedHead:
+    """Adapts a trained classifier's last layer to a new domain, with a few labels or none.
 
-    It returns a new head, whose `report` says what was found and done. Where nothing has shifted, or the rows are too
-    few to tell, the new head gives the old one's logits. `embed(model, loader, layer=head, source="input")` gives the
+    It returns a new head, whose `report` says what was found and done. Where nothing has shifted, or the rows cannot
+    tell what has, the new head gives the old one's logits. `embed(model, loader, layer=head, source="input")` gives the
     features that it needs.
 
     Args:
         head: Any linear map from features to logits: a module such as an `nn.Linear` or a `NearestMean`, a function
-            of a tensor, or a fitted scikit-learn classifier. It is not changed.
+            of a tensor, or a fitted scikit-learn classifier. A `FewShotClassifier` and an earlier result of this
+            function work too. It is not changed.
         source_features: The head's inputs, as (rows, width), on data like those that trained it. No labels are needed.
         target_features: Its inputs on the new domain. The work is done, and the new head lies, on their device.
+        labels: The classes of some of the target's rows, as `{row number: class}`, or one label a row with None where
+            there is none. `rows_to_label` picks the most useful rows. They need not cover every class.
         class_shares: What is known of the target's class mix: `None` for nothing, `"source"` for the mix of
             `source_features`, or one share or count a class, as a list or by label. True shares gain more, and wrong
             ones can do harm.
@@ -54,83 +59,106 @@ def adapt_head(head: Any, source_features: Any, target_features: Any, *, class_s
     with torch.no_grad(), without_autocast(target.device):
         old = read_head(head, {"source_features": source_features, "target_features": target_features}, like=target)
         _check_features({"source_features": source, "target_features": target}, old)
+        labelled = Labelled(*read_labels({} if labels is None else labels, old.classes, len(target)))
         as_in_source = isinstance(class_shares, str) and class_shares == "source"
         given = None if class_shares is None or as_in_source else read_shares(class_shares, old.classes, old.bias)
-        of_source, of_target = (best_classes(old.scores, rows, len(old.classes)).cpu() for rows in (source, target))
+        of_source, of_target = (
+            best_classes(lambda block: old.scores(old.rows(block)), rows, len(old.classes)).cpu()
+            for rows in (source, target)
+        )
         if as_in_source:
             given = of_source.bincount(minlength=len(old.classes)).to(old.bias)
-        decision = _decide(old, source, of_source, target, of_target, given)
-        new = _assemble(old, decision, target, of_target)
+        earlier = head if isinstance(head, AdaptedHead) else None
+        if earlier is not None and earlier.labels and earlier.correction.numel() and not len(labelled.rows):
+            decision, classes = Decision(Outcome.LABELS_MISSING), of_target[:0]
+        else:
+            decision, classes, labelled = _decide(old, source, of_source, target, of_target, given, labelled)
+
+        if earlier is not None and decision.outcome in UNDECIDED:
+            new = AdaptedHead().to(target.device)
+            new.load_state_dict(earlier.state_dict())
+        else:
+            new = _assemble(old, decision, classes, target.device)
+        before = of_target if earlier is None else _answers(earlier, target)
+        _report(new, decision, classes, labelled, before, _answers(new, target))
     new._replace_keys(head.state_dict() if isinstance(head, nn.Module) else ())
-    if decision.outcome in _WARNED_OF:
+    if decision.outcome in (*UNDECIDED, Outcome.WRONG_SHARES):
         warnings.warn(f"adapt_head: the head is {new.report.action}. {new.report.reason}", stacklevel=2)
-    return new
-
-
-@dataclass(frozen=True)
-class _Decision:
-    outcome: Outcome
-    shift: float = -1.0
-    classes: Tensor | None = None
-    correction: Correction | None = None
+    return new.eval()
 
 
 def _decide(
-    head: LinearHead, source: Tensor, of_source: Tensor, target: Tensor, of_target: Tensor, given: Tensor | None
-) -> _Decision:
-    """Classes that the source's rows do not cover are left alone, and so are the rows that the head gives them."""
+    head: LinearHead,
+    source: Tensor,
+    of_source: Tensor,
+    target: Tensor,
+    of_target: Tensor,
+    given: Tensor | None,
+    labelled: Labelled,
+) -> tuple[Decision, Tensor, Labelled]:
+    """Also returns the classes that were adapted, and the labels that were used.
+
+    Classes of which neither the source nor a label tells are left alone, and so are the rows that the head gives them.
+    """
     counts = of_source.bincount(minlength=len(head.classes))
     covered = counts >= MIN_CLASS_ROWS
+    too_few = covered.sum() < 2
+    covered[torch.cat([labelled.classes, of_target[labelled.rows]])] = True
     classes, usable = covered.nonzero()[:, 0], covered[of_target].nonzero()[:, 0]
-    if len(classes) < 2 or 2 * len(usable) < len(target) or (given is not None and not given.cpu()[classes].any()):
-        return _Decision(Outcome.FEW_SOURCE_ROWS)
+    if too_few or 2 * len(usable) < len(target) or (given is not None and not given.cpu()[classes].any()):
+        return Decision(Outcome.FEW_SOURCE_ROWS), classes, labelled
+
     limit = _sample_size(len(classes))
-    after = _sample(head, target, usable[_shuffle(len(usable))[:limit].sort().values], classes)
-    distinct = _without_copies(after)
-    if len(distinct.rows) < max(MIN_TARGET_ROWS, len(classes) + 1):
-        return _Decision(Outcome.FEW_TARGET_ROWS)
+    labelled = labelled[_shuffle(len(labelled.rows))[: limit // 2].sort().values]
+    others = usable[~torch.isin(usable, labelled.rows)]
+    others = others[_shuffle(len(others))[: limit - len(labelled.rows)]]
+    after = _sample(head, target, torch.cat([others, labelled.rows]), classes)
+    distinct = first_copies(in_blocks(after.rows)).unique()
+    if len(distinct) < max(MIN_TARGET_ROWS, len(classes) + 1):
+        return Decision(Outcome.FEW_TARGET_ROWS), classes, labelled
     before = _sample(head, source, _some_of_each(of_source, covered, limit // len(classes)), classes)
 
-    source_shares = (counts[classes] / counts[classes].sum()).to(head.bias)
+    counts = counts[classes].clamp(min=1).to(head.bias)
     shares = None if given is None else given[classes] / given[classes].sum()
-    shift = measure_shift(before, distinct)
-    if shift.found:
-        return _Decision(Outcome.SHIFT, shift.size, classes, realign(before, source_shares, after, shares))
-
-    mix, outcome = ClassMix(before, source_shares, after), Outcome.NEW_MIX
-    if shares is not None and mix.contradicts(shares):
-        outcome, shares = Outcome.WRONG_SHARES, None
-    elif not mix.differs_from(source_shares) or (shares is not None and torch.allclose(shares, source_shares)):
-        return _Decision(Outcome.NO_SHIFT, shift.size)
-    bias = mix.bias(shares)
-    return _Decision(outcome, shift.size, classes, Correction(bias.new_ones(()), bias.new_zeros(len(bias), 0), bias))
+    places = torch.arange(len(others), len(after.rows), device=target.device)
+    in_sample = Labelled(places, torch.searchsorted(classes, labelled.classes).to(target.device))
+    return decide(before, counts / counts.sum(), after, distinct, shares, in_sample), classes, labelled
 
 
-def _assemble(old: LinearHead, decision: _Decision, target: Tensor, of_target: Tensor) -> AdaptedHead:
-    classes, found = decision.classes, decision.correction
-    if classes is None or found is None:
-        classes, found = of_target[:0], Correction(old.bias.new_ones(()), old.weight[:0, :0], old.bias[:0])
+def _assemble(old: LinearHead, decision: Decision, classes: Tensor, device: torch.device) -> AdaptedHead:
+    found, none = decision.correction, old.bias[:0]
+    if found is None:
+        classes, found = classes[:0], Correction(old.bias.new_ones(()), old.weight[:0, :0], none)
     elif len(old.bias) == 1:
         classes, found = classes[:1], Correction(found.scale, found.weight.diff(dim=0), found.bias.diff())
     new = AdaptedHead()
+    new.front = copy.deepcopy(old.front)
+    new._store(device, origin=old.origin, old_weight=old.weight, old_bias=old.bias, **class_tensors(old.classes))
+    new._store(device, adapted=classes, scale=found.scale, correction=found.weight, correction_bias=found.bias)
+    familiarity = none if decision.familiarity is None else decision.familiarity[None]
+    new._store(device, compressed=none, familiarity=familiarity, labels=classes.new_zeros(()), right=classes[:0])
+    return new.to(device)
+
+
+def _answers(head: AdaptedHead, rows: Tensor) -> Tensor:
+    return best_classes(head._scorer(rows), rows, len(head.class_ids)).cpu()
+
+
+def _report(
+    new: AdaptedHead, decision: Decision, classes: Tensor, labelled: Labelled, before: Tensor, after: Tensor
+) -> None:
     new._store(
-        target.device,
-        origin=old.origin,
-        old_weight=old.weight,
-        old_bias=old.bias,
-        adapted=classes,
-        **class_tensors(old.classes),
+        new.origin.device,
+        outcome=after.new_tensor(int(decision.outcome)),
+        shift=new.origin.new_tensor(decision.shift),
+        counts=after.bincount(minlength=len(new.class_ids)),
+        changed=(after != before).sum(),
     )
-    new._store(target.device, scale=found.scale, correction=found.weight, correction_bias=found.bias)
-    answers = best_classes(new._scorer(target), target, len(old.classes)).cpu()
-    new._store(
-        target.device,
-        outcome=answers.new_tensor(int(decision.outcome)),
-        shift=old.bias.new_tensor(decision.shift),
-        counts=answers.bincount(minlength=len(old.classes)),
-        changed=(answers != of_target).sum(),
-    )
-    return new.eval()
+    if len(labelled.rows) and decision.outcome not in UNDECIDED:
+        answers = after[labelled.rows] if decision.held_out is None else classes[decision.held_out.cpu()]
+        right = (torch.stack([before[labelled.rows], answers]) == labelled.classes).sum(1)
+        right = right if decision.representative else right[:0]
+        new._store(new.origin.device, labels=after.new_tensor(len(answers)), right=right)
 
 
 def _check_features(named: dict[str, Tensor], head: LinearHead) -> None:
@@ -158,10 +186,17 @@ def _sample_size(classes: int) -> int:
     return max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_CLASS * classes)
 
 
-def _sample(head: LinearHead, rows: Tensor, chosen: Tensor, classes: Tensor) -> Sample:
-    rows = rows[chosen].to(head.weight)
-    scores = [head.scores(block)[:, classes] for block in in_blocks(rows, result_width=len(head.classes))]
-    return Sample(compressed(rows), torch.cat(scores))
+def _sample(head: LinearHead, features: Tensor, chosen: Tensor, classes: Tensor) -> Sample:
+    """No row counts as more than twice the median length, or one outlier could outweigh all others."""
+    rows = head.rows(features[chosen])
+    directions = unit_length(rows)
+    lengths = rows.mul_(directions).sum(1, keepdim=True)
+    lengths = lengths.clamp(max=2 * lengths[lengths > 0].median().nan_to_num())
+    scores = rows.new_empty(len(rows), len(classes))
+    size = len(in_blocks(rows, result_width=len(head.classes))[0])
+    for block, result in zip(torch.mul(directions, lengths, out=rows).split(size), scores.split(size), strict=True):
+        result.copy_(head.scores(block)[:, classes])
+    return Sample(directions, lengths, scores.sub_(scores.mean(1, keepdim=True)))
 
 
 def _shuffle(count: int) -> Tensor:
@@ -172,9 +207,3 @@ def _some_of_each(answers: Tensor, covered: Tensor, most: int) -> Tensor:
     order = _shuffle(len(answers))
     groups = order[answers[order].argsort(stable=True)].split(answers.bincount(minlength=len(covered)).tolist())
     return torch.cat([group[:most] for group, kept in zip(groups, covered.tolist(), strict=True) if kept])
-
-
-def _without_copies(sample: Sample) -> Sample:
-    """Copies of a row add no evidence."""
-    kept = first_copies(in_blocks(sample.rows)).unique()
-    return Sample(sample.rows[kept], sample.scores[kept])

@@ -1,9 +1,7 @@
-"""The module that `adapt_head` returns, and its report."""
+"""The module that `adapt_head` returns."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -13,86 +11,13 @@ from uniform_prior._migrations import upgrade_adapted_head
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior.features.rows import precise
 from uniform_prior.transfer.classifier import FittedClassifier
+from uniform_prior.transfer.confidence import familiarity
 from uniform_prior.transfer.domains import compressed
 from uniform_prior.transfer.linear_map import per_class
 from uniform_prior.transfer.placeholders import placeholder_keys, set_placeholders
 from uniform_prior.transfer.plain_linear import fit_linear
-
-MIN_TARGET_ROWS, MIN_CLASS_ROWS = 32, 3
-_RARE = 0.1  # of an even share
-
-
-class Outcome(IntEnum):
-    """Stored by number, so add to the end only."""
-
-    FEW_TARGET_ROWS = 0
-    FEW_SOURCE_ROWS = 1
-    NO_SHIFT = 2
-    NEW_MIX = 3
-    WRONG_SHARES = 4
-    SHIFT = 5
-
-
-_WORDS = {
-    Outcome.FEW_TARGET_ROWS: (
-        "unchanged",
-        f"The target has too few distinct rows to go by. Give at least {MIN_TARGET_ROWS}, and more than the classes.",
-    ),
-    Outcome.FEW_SOURCE_ROWS: (
-        "unchanged",
-        f"The source's rows do not cover the classes that the head finds. Give at least {MIN_CLASS_ROWS} of each.",
-    ),
-    Outcome.NO_SHIFT: ("unchanged", "Neither the domain nor the class mix differs clearly from the source's."),
-    Outcome.NEW_MIX: ("reweighted", "The domain has not clearly shifted, but the class mix has."),
-    Outcome.WRONG_SHARES: (
-        "reweighted",
-        "The domain has not clearly shifted, and the rows contradict class_shares, so the mix was estimated instead. "
-        "Check class_shares, or pass None.",
-    ),
-    Outcome.SHIFT: ("adapted", "The domain has shifted."),
-}
-
-
-@dataclass(frozen=True)
-class Report:
-    """What `adapt_head` found and did.
-
-    Attributes:
-        action: `"unchanged"`, `"reweighted"` for a new bias a class, or `"adapted"`.
-        reason: Why, in words.
-        shift: How far the target has moved, as a share of the distance between a source row and its class's mean.
-            A change of the class mix does not count. It is NaN if there were too few rows to measure it.
-        class_shares: The share of the target's rows that the new head gives to each class.
-        changed: The share of the target's rows whose prediction changed.
-    """
-
-    action: str
-    reason: str
-    shift: float
-    class_shares: tuple[float, ...]
-    changed: float
-
-    def __str__(self) -> str:
-        shares = sorted(self.class_shares)
-        if len(shares) <= 12:
-            mix = " ".join(f"{share:.0%}" for share in self.class_shares)
-        else:
-            mix = f"{shares[0]:.1%} to {shares[-1]:.1%}, over {len(shares):,} classes"
-        shift = "not measured" if math.isnan(self.shift) else f"{self.shift:.2f}"
-        return (
-            f"The head is {self.action}. {self.reason}\n"
-            f"Shift: {shift}\nClass shares: {mix}\nPredictions changed: {self.changed:.1%}{self._advice()}"
-        )
-
-    def _advice(self) -> str:
-        classes = len(self.class_shares)
-        rare = sum(share * classes < _RARE for share in self.class_shares)
-        if self.action != "adapted" or rare < max(1, classes / 5):
-            return ""
-        return (
-            f"\nClasses almost never predicted: {rare:,} of {classes:,}. If they do occur, the head misreads them and "
-            "may be no better than the old one. Pass class_shares if you know the mix."
-        )
+from uniform_prior.transfer.report import WORDS, Accuracy, Outcome, Report
+from uniform_prior.transfer.uniformizer import Uniformizer
 
 
 class AdaptedHead(FittedClassifier):
@@ -125,10 +50,14 @@ class AdaptedHead(FittedClassifier):
         "scale": (),
         "correction": ("adapted", "corrected width"),  # of no width where only the bias changes
         "correction_bias": ("adapted",),
+        "compressed": ("flag",),  # not empty if the correction takes signed square roots, as in release 0.2
+        "familiarity": ("mean",),  # on the target. Empty where it does not scale the logits
         "outcome": (),
         "shift": (),  # negative if it was not measured
         "counts": ("classes",),
         "changed": (),
+        "labels": (),
+        "right": ("heads",),  # of the labelled rows, by the old head and the new. Empty if that estimates nothing
     }
     origin: Tensor
     old_weight: Tensor
@@ -137,14 +66,26 @@ class AdaptedHead(FittedClassifier):
     scale: Tensor
     correction: Tensor
     correction_bias: Tensor
+    compressed: Tensor
+    familiarity: Tensor
     outcome: Tensor
     shift: Tensor
     counts: Tensor
     changed: Tensor
+    labels: Tensor
+    right: Tensor
+    front: Uniformizer | None  # the one with which a FewShotClassifier begins
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_module("front", None)
 
     def forward(self, features: Any) -> Tensor:
         """Logits in at least float32, as many as the original head gives."""
-        rows = precise(self._checked(features))
+        return self._logits(self._checked(features), by_familiarity=True)
+
+    def _logits(self, rows: Tensor, *, by_familiarity: bool = False) -> Tensor:
+        rows = precise(rows) if self.front is None else self.front(rows)
         with without_autocast(rows.device):
             logits = linear(rows - self.origin.to(rows), self.old_weight.to(rows), self.old_bias.to(rows))
             if not self.adapted.numel():
@@ -153,7 +94,9 @@ class AdaptedHead(FittedClassifier):
             old = logits.index_select(1, adapted)
             new = self.scale.to(rows) * old + self.correction_bias.to(rows)
             if self.correction.numel():
-                new = new + linear(compressed(rows), self.correction.to(rows))
+                new = new + linear(compressed(rows) if self.compressed.numel() else rows, self.correction.to(rows))
+            if by_familiarity and self.familiarity.numel():
+                new = new * familiarity(per_class(old)) / self.familiarity.to(rows)
             if self.adapted.numel() == self.old_bias.numel():
                 return new
             # The best adapted class takes the place of the best old one, so the other classes win as often as before.
@@ -165,24 +108,26 @@ class AdaptedHead(FittedClassifier):
 
     @property
     def report(self) -> Report:
-        """What `adapt_head` found and did. Print it, or read `action`, `reason`, `shift`, `class_shares`, `changed`."""
+        """What `adapt_head` found and did. Print it, or read its fields, such as `action` and `new_accuracy`."""
         self._fitted_width()
         counts, shift = self.counts.tolist(), float(self.shift)
         rows = max(sum(counts), 1)
         shares = tuple(count / rows for count in counts)
-        action, reason = _WORDS[Outcome(int(self.outcome))]
-        return Report(action, reason, shift if shift >= 0 else math.nan, shares, int(self.changed) / rows)
+        action, reason = WORDS[Outcome(int(self.outcome))]
+        found = (shift if shift >= 0 else math.nan, shares, int(self.changed) / rows, int(self.labels))
+        return Report(action, reason, *found, *(Accuracy.of(right, int(self.labels)) for right in self.right.tolist()))
 
     def to_linear(self, features: Any) -> nn.Linear:
-        """A plain `nn.Linear` that imitates this head, so that the original model can load it and be fine-tuned.
+        """A plain `nn.Linear` that the original model can load, and that can be fine-tuned.
 
-        Its attribute `agreement` is the share of rows on which it predicts this head's class, each row being left out
-        of the fit in its turn.
+        Its attribute `agreement` is the share of rows on which it predicts this head's class. That is all of them,
+        unless the head began as a `FewShotClassifier`, has classes that were left alone, or is from release 0.2. Unlike
+        this head, it does not lower its confidence on rows that were unfamiliar to the old one.
 
         Args:
             features: Rows like those that it will serve, such as the target's. The layer lies on their device.
         """
-        return fit_linear(self, self._checked(features))
+        return fit_linear(self._logits, self._checked(features))
 
     def _replace_keys(self, keys: Iterable[str]) -> None:
         """`keys` are the old head's. A function or an estimator has none, and most likely stands for an `nn.Linear`."""
@@ -192,6 +137,7 @@ class AdaptedHead(FittedClassifier):
         state_dict = upgrade_adapted_head(state_dict, prefix)
         if prefix + "format_version" in state_dict:
             self._replace_keys(placeholder_keys(state_dict, prefix))
+            self.front = Uniformizer().to(self.origin.device) if prefix + "front.matrix" in state_dict else None
             state_dict = {prefix + "weight": self.weight} | state_dict
         elif foreign := [key for key in state_dict if key.startswith(prefix)]:
             raise ValueError(
@@ -203,6 +149,7 @@ class AdaptedHead(FittedClassifier):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_buffers": upgrade_adapted_head(state["_buffers"])})
         if "weight" not in self._buffers:
+            self.register_module("front", None)
             self._replace_keys(())
 
     def _check_state(self, stored: Mapping[str, Any]) -> None:
@@ -212,6 +159,8 @@ class AdaptedHead(FittedClassifier):
             stored["correction"].shape[1] in (0, width)
             and len(stored["class_ids"]) == logits + (logits == 1)
             and all(0 <= index < logits for index in stored["adapted"].tolist())
+            and len(stored["familiarity"]) <= 1
+            and len(stored["right"]) in (0, 2)
             and 0 <= stored["outcome"] < len(Outcome)
         ):
             raise ValueError(

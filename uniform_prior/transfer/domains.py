@@ -1,78 +1,112 @@
-"""What `adapt_head` keeps of each domain, and how far the two lie apart."""
+"""What `adapt_head` keeps of each domain, and the space in which it compares them."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from uniform_prior.features.rows import unit_length
+from uniform_prior.transfer.neighbours import nearest_rows
 
-_STANDARD_ERRORS = 4
-_SMALLEST_SHIFT = 0.1
-
-
-def compressed(rows: Tensor) -> Tensor:
-    """The signed square root, at unit length, so that no few large features dominate. Its gradient is finite."""
-    rows = unit_length(rows)
-    return unit_length(rows * (rows.abs() + 1e-6).rsqrt())
+_NEIGHBOUR_POOL = 2048  # rows that are searched together, so that the time grows only as the rows do
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Rows of one domain, with the head's scores for the classes that can be adapted."""
+    """Rows of one domain, with the old head's scores for the classes that can be adapted."""
 
-    rows: Tensor  # compressed
-    scores: Tensor
+    rows: Tensor  # at unit length
+    lengths: Tensor  # (rows, 1)
+    scores: Tensor  # with a mean of zero in each row
+
+    def __getitem__(self, chosen: Tensor | slice) -> "Sample":
+        return Sample(self.rows[chosen], self.lengths[chosen], self.scores[chosen])
 
     @cached_property
     def answers(self) -> Tensor:
         return self.scores.argmax(1)
 
     @cached_property
-    def members(self) -> Tensor:
-        """(rows, classes): 1 where the head gives the row that class."""
-        return one_hot(self.answers, self.scores.shape[1]).to(self.scores)
-
-    @cached_property
     def counts(self) -> Tensor:
-        return self.members.sum(0)
+        return self.answers.bincount(minlength=self.scores.shape[1]).to(self.scores)
 
     def class_means(self, values: Tensor) -> Tensor:
-        return self.members.T @ values / self.counts.clamp(min=1)[:, None]
+        """A class without rows gets the mean of all."""
+        mean = values.mean(0)
+        sums = values.new_zeros(len(self.counts), values.shape[1]).index_add_(0, self.answers, values)
+        return (sums / self.counts.clamp(min=1)[:, None]).where(self.counts[:, None] > 0, mean)
 
     def within_classes(self, values: Tensor) -> Tensor:
-        return values - self.class_means(values)[self.answers]
+        return self.class_means(values)[self.answers].neg_().add_(values)
+
+    @cached_property
+    def score_scale(self) -> Tensor:
+        """The factor that turns scores into log-probabilities. A `NearestMean`'s own scale follows the units."""
+        means = self.class_means(self.scores)
+        # Calibrated scores of Gaussian classes vary within a class by as much as their class means differ.
+        gap = (means - means.mean(0)).diagonal().sum()
+        variance = self.within_classes(self.scores).square_().sum(1).mean()
+        return gap / variance.clamp(min=1e-3 * gap**2 / len(means))
 
 
-@dataclass(frozen=True)
-class Shift:
-    size: float  # as a share of the distance between a source row and the mean of its class
-    found: bool
+class Space:
+    """The target's rows and the source's class means, each centred, and whitened by how similar rows differ.
+
+    Similar rows are those of one class in the source, and neighbours in the target. The target's rows get a mean
+    square length of 1.
+    """
+
+    def __init__(self, source: Sample, target: Sample, *, neighbours: int) -> None:
+        self._target, self._centre = target, target.rows.mean(0)
+        spread, centred = source.within_classes(source.rows), target.rows - self._centre
+        within = spread.T @ spread / len(spread)
+        noise = within + _between_neighbours(centred, neighbours)
+        noise.diagonal().add_(noise.diagonal().mean() + 1e-12)
+        self._whitening = inverse_root(noise)
+        self.rows = centred @ self._whitening
+        length = self.rows.square().sum(1).mean().sqrt().clamp(min=1e-12)
+        self.rows /= length
+        self._whitening /= length
+        means = source.class_means(source.rows)
+        self.means = (means - means.mean(0)) @ self._whitening
+        self.offset = (self._centre - source.rows.mean(0)) @ self._whitening
+        self.gram, self.between = self.rows.T @ self.rows, self.means.T @ self.means
+        # Both variances are along the directions that part the source's classes.
+        self.variance = (self.gram * self.between).sum() / len(self.rows)
+        self.variance_of_a_class = (self._whitening.T @ within @ self._whitening * self.between).sum()
+
+    def on_features(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """`self.rows @ weight + bias` as the weight and bias of a layer on the features themselves.
+
+        Scores times a row's length keep their order, and are linear but for that length, which is fitted by a line.
+        """
+        weight = self._whitening @ weight
+        bias = bias - self._centre @ weight
+        lengths = self._target.lengths[:, 0]
+        lengths, unit = lengths / lengths.mean(), lengths.mean()
+        along = self._target.rows @ self._centre * lengths
+        slope = ((along - along.mean()) * lengths).mean() / along.var().clamp(min=1e-12)
+        return (weight + slope * self._centre.outer(bias)).T / unit, bias * (1 - slope * along.mean())
 
 
-def measure_shift(source: Sample, target: Sample) -> Shift:
-    """How far the target's mean has moved in the directions in which no change of the class mix can move it."""
-    means, spread = source.class_means(source.rows), source.within_classes(source.rows)
-    spread = spread * math.sqrt(len(spread) / (len(spread) - len(means)))
-    # With about as many classes as features no direction would be left, so at most half are given up.
-    directions = torch.linalg.svd((means - means.mean(0)).cpu(), full_matrices=False).Vh
-    directions = directions[: min(len(means) - 1, means.shape[1] // 2)].to(means.device)
-    moves, spread = (rows - rows @ directions.T @ directions for rows in (target.rows - means[target.answers], spread))
-
-    mix, move = target.members.mean(0), moves.mean(0)
-    covariance = spread.T @ spread / len(spread)
-    noise = (moves - move).T @ (moves - move) / (len(moves) * (len(moves) - 1))
-    noise = noise + covariance * (mix.square() / source.counts).sum()
-    observed, expected = float(move.square().sum()), float(noise.diagonal().sum())
-    size = math.sqrt(max(observed - expected, 0) / max(float(covariance.diagonal().sum()), 1e-12))
-    freedom = 1 / float((noise / expected).square().sum()) if expected else 1
-    return Shift(size, size > _SMALLEST_SHIFT and beyond_chance(observed, expected, freedom))
+def _between_neighbours(centred: Tensor, count: int) -> Tensor:
+    covariance = centred.new_zeros(centred.shape[1], centred.shape[1])
+    for rows in centred.tensor_split(-(-len(centred) // _NEIGHBOUR_POOL)):
+        for others in nearest_rows(rows, count).T:
+            differences = rows - rows[others]
+            covariance.addmm_(differences.T, differences)
+    return covariance / (2 * count * len(centred))
 
 
-def beyond_chance(observed: float, expected: float, freedom: float) -> bool:
-    """For a sum of squares with these degrees of freedom. Its cube root is close to normal."""
-    variance = 2 / (9 * max(freedom, 1))
-    return observed > expected * (1 - variance + _STANDARD_ERRORS * math.sqrt(variance)) ** 3
+def inverse_root(matrix: Tensor) -> Tensor:
+    """`root @ root.T` is the inverse. Not every device can factorize, so the CPU does."""
+    factor = torch.linalg.cholesky(matrix.cpu(), upper=True)
+    identity = torch.eye(len(factor), dtype=factor.dtype, device="cpu")
+    return torch.linalg.solve_triangular(factor, identity, upper=True).to(matrix.device)
+
+
+def compressed(rows: Tensor) -> Tensor:
+    """The signed square root at unit length, on which the heads of release 0.2 were fitted."""
+    rows = unit_length(rows)
+    return unit_length(rows * (rows.abs() + 1e-6).rsqrt())

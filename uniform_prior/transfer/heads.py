@@ -1,5 +1,6 @@
-"""The heads and class shares that users pass to `adapt_head`, turned into checked tensors."""
+"""The heads, labels and class shares that users pass to `adapt_head`, turned into checked tensors."""
 
+from collections.abc import Mapping, Sized
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +11,15 @@ from torch.nn.functional import linear
 
 from uniform_prior._support.copying import copy_without_graphs
 from uniform_prior._support.extras import import_extra
-from uniform_prior._support.labels import plain_label
+from uniform_prior._support.labels import NO_LABEL, plain_label
 from uniform_prior._support.modes import in_mode
 from uniform_prior.features.rows import as_rows, precise
-from uniform_prior.transfer.classifier import FittedClassifier
+from uniform_prior.transfer.adapted_head import AdaptedHead
+from uniform_prior.transfer.few_shot import FewShotClassifier
+from uniform_prior.transfer.labelling import row_numbers
 from uniform_prior.transfer.linear_map import LAST_LAYER, Scorer, per_class, read_linear_map, some_rows
 from uniform_prior.transfer.nearest_mean import NearestMean
+from uniform_prior.transfer.uniformizer import Uniformizer
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,14 @@ class LinearHead:
     weight: Tensor
     bias: Tensor
     classes: list[Any]
+    front: Uniformizer | None = None  # maps the features to those rows
+
+    def rows(self, features: Tensor) -> Tensor:
+        return (features if self.front is None else self.front(features)).to(self.weight)
 
     def scores(self, rows: Tensor) -> Tensor:
         """With one column a class."""
-        return per_class(linear(rows.to(self.weight) - self.origin, self.weight, self.bias))
+        return per_class(linear(rows - self.origin, self.weight, self.bias))
 
 
 def read_head(head: Any, features: dict[str, Any], like: Tensor) -> LinearHead:
@@ -38,6 +46,14 @@ def read_head(head: Any, features: dict[str, Any], like: Tensor) -> LinearHead:
     `features` are what the user passed, by the name of the argument. The head must be linear on them.
     """
     like = precise(like[:0])
+    if isinstance(head, AdaptedHead):  # a stream starts from the original each time, so that errors do not pile up
+        head._fitted_width()
+        parts = (head.origin.to(like), head.old_weight.to(like), head.old_bias.to(like))
+        return LinearHead(*parts, head._labels(), head.front)
+    if isinstance(head, FewShotClassifier):
+        head._fitted_width()
+        weight = head.weight.to(like)
+        return LinearHead(torch.zeros_like(weight[0]), weight, head.bias.to(like), head._labels(), head.uniformizer)
     if isinstance(head, NearestMean):
         if not head.means.numel():
             raise ValueError("head is a NearestMean that has not been fitted. Call its fit() first.")
@@ -54,8 +70,7 @@ def read_head(head: Any, features: dict[str, Any], like: Tensor) -> LinearHead:
     owner = getattr(head, "__self__", head)  # a method's module
     with in_mode(owner, training=False) if isinstance(owner, nn.Module) else nullcontext():
         weight, bias = read_linear_map(_scorer(head), samples, like)
-    classes = head._labels() if isinstance(head, FittedClassifier) else list(range(max(len(weight), 2)))
-    return LinearHead(torch.zeros_like(weight[0]), weight, bias, classes)
+    return LinearHead(torch.zeros_like(weight[0]), weight, bias, list(range(max(len(weight), 2))))
 
 
 def _scorer(head: Any) -> Scorer:
@@ -105,6 +120,32 @@ def _as_logits(output: Any, rows: int) -> Tensor:
     if not logits.is_floating_point() or logits.dim() not in (1, 2) or len(logits) != rows:
         raise TypeError(f"it returns {logits.dtype} of the shape {tuple(logits.shape)} for {rows} rows.")
     return logits.reshape(rows, -1)
+
+
+def read_labels(labels: Any, classes: list[Any], rows: int) -> tuple[Tensor, Tensor]:
+    """The numbers of the labelled rows, and the position of each one's class, sorted by class and then by row."""
+    if isinstance(labels, Mapping):
+        numbers, given = row_numbers(labels.keys(), rows, "labels"), list(labels.values())
+    elif isinstance(labels, Sized) and not isinstance(labels, str) and len(labels) == rows:
+        numbers, given = torch.arange(rows, device="cpu"), labels.tolist() if hasattr(labels, "tolist") else labels
+    else:
+        raise ValueError(
+            "labels must be a dict from row numbers to classes, such as dict(zip(asked, answers)), or one label for "
+            f"each of the target's {rows:,} rows, but are {labels!r:.60}."
+        )
+    positions = dict.fromkeys((None, "", -1, "-1"), NO_LABEL) | {label: place for place, label in enumerate(classes)}
+    found: dict[int, int] = {}
+    for row, each in zip(numbers.tolist(), given, strict=True):
+        if (label := plain_label(each, "labels")) not in positions:
+            raise ValueError(
+                f"labels gives row {row:,} the class {label!r}, but the head's classes are {classes!r:.60}. "
+                "Use one of those, or None for a row that is of none of them."
+            )
+        if found.setdefault(row, positions[label]) != positions[label]:
+            raise ValueError(f"labels gives row {row:,} two classes. Keep one.")
+    pairs = sorted((position, row) for row, position in found.items() if position != NO_LABEL)
+    of_rows, numbers = torch.tensor(pairs, dtype=torch.int64, device="cpu").view(-1, 2).T
+    return numbers, of_rows
 
 
 def read_shares(shares: Any, classes: list[Any], like: Tensor) -> Tensor:

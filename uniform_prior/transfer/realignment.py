@@ -1,198 +1,140 @@
-"""Where the domain has shifted: finding the classes again among the target's rows.
+"""`adapt_head`'s model of a shifted domain, and all the method's constants. docs/adapt-head.md ablates them.
 
-Each round joins two opinions on every row. The source's comes from a Gaussian model of the scores, in which the
-target's classes are the source's, drawn together and moved by one shared offset. The target's comes from a ridge
-regression on the labels of all other rows. Both are linear, so the result is a correction to the head.
+Let z be a row of the target and m a class mean of the source, both as in `Space`. Each row has probabilities q over the
+classes, and the model minimises
+
+    sum over rows and classes of  q (log q - log π + |z - c m - δ|² / 2σ² - PULL z·v - e)
+    + PULL / 2 * sum over classes of  (sum over rows of (z·v)² + RIDGE * rows / classes * |v|²).
+
+- π is the class mix. It is estimated, unless the user knows it.
+- The source's classes reappear drawn together by a contrast c and moved by an offset δ, with noise σ.
+- v is a ridge regression of q on the rows, so rows that are alike come to agree.
+- e is the evidence of labels, and 0 without any. With t the square of the old head's accuracy on the labelled rows, it
+  is 2t times the old head's log-probabilities, plus PULL times a ridge regression of what t times its probabilities
+  miss of the labels.
+
+Each round solves for π, c, δ, σ and v, and then for q. Labelled rows keep their class. The result is linear in z.
 """
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import linear, one_hot, pad
 
-from uniform_prior.transfer.class_mix import calibration, centred
-from uniform_prior.transfer.domains import Sample
+from uniform_prior.transfer.domains import Sample, Space, inverse_root
 
-_ROUNDS, _BALANCING_STEPS = 20, 5
-_NEIGHBOURS, _NEIGHBOUR_POOL = 3, 2048
-_SHRINKAGE = 0.5  # of the mean variance, added in every direction before whitening
-_RIDGE, _RIDGE_A_ROW = 3.0, 0.06
-_VOTE_WEIGHT, _VOTE_WEIGHT_A_CLASS, _VOTE_WEIGHT_A_ROW = 12.0, 2.0, 0.1  # the least of the three counts
-_LEAST_CONTRAST, _MOST_CONTRAST = 0.05, 1.2
-# Estimated shares count only in the later rounds, or a common class would swallow its neighbours.
-_FIRST_ROUND_WITH_SHARES, _SOURCE_SHARE_WEIGHT = 7, 0.5
-_DOMINANCE, _VARIETY = (0.08, 0.42), (0.25, 0.55)  # the ranges over which each takes effect
+PULL = 24.0  # the weight of the target's own rows and labels, against the source's classes
+RIDGE = 0.06
+LABEL_RIDGE = 0.1
+NEIGHBOURS = 3  # of each target row, whose differences from it count as noise
+TEMPERATURE = 4.0  # at which the logits are about calibrated, where there are labels
+MOVED = 0.75  # the share of rows that must have moved one way, for a shift
+LEAN = 0.42  # beyond it, a shifted target cannot be told from a single class
+STANDARD_ERRORS = 2.5  # beyond which a difference is not due to chance
+
+ROUNDS = 6  # more take longer, and change little
 
 
 @dataclass(frozen=True)
 class Correction:
-    """The new scores are `scale * scores + compressed rows @ weight.T + bias`."""
+    """The new scores are `scale * scores + features @ weight.T + bias`."""
 
     scale: Tensor
     weight: Tensor
     bias: Tensor
 
+    def __call__(self, sample: Sample) -> Tensor:
+        return linear(sample.rows * sample.lengths, self.weight, self.bias).addcmul_(sample.scores, self.scale)
+
+    def __mul__(self, factor: float) -> "Correction":
+        return Correction(self.scale * factor, self.weight * factor, self.bias * factor)
+
 
 @dataclass(frozen=True)
-class _Trust:
-    """How much each kind of evidence counts. The defaults are for known shares."""
+class Labelled:
+    """Positions in the target's sample, and among the classes that can be adapted."""
 
-    model: float = 0.5
-    offset: float = 1.0
-    apparent_contrast: float = 0.0
-    old_head: float = 0.0
-    estimated_shares: float = 0.0
+    rows: Tensor
+    classes: Tensor
+    representative: bool = True  # False for rows that were picked as unusual, such as the head's mistakes
 
-    @classmethod
-    def without_shares(cls, caution: float) -> "_Trust":
-        return cls(
-            model=0.7,
-            offset=1 - caution,
-            apparent_contrast=0.7,
-            old_head=0.03 + 0.45 * caution,
-            estimated_shares=0.45 + 0.4 * caution,
-        )
+    def __getitem__(self, chosen: Tensor) -> "Labelled":
+        return Labelled(self.rows[chosen], self.classes[chosen], self.representative)
 
 
-def _caution(target: Sample, scores: Tensor, table: Tensor, source_shares: Tensor, source_noise: Tensor) -> float:
-    """From 0 to 1. An offset towards one class looks much like a target that is mostly of that class.
+class Realignment:
+    """Holds what does not depend on the labels, so that cross-validation can fit again cheaply."""
 
-    It rises with the share of the head's commonest answer, and with how near the mean row is to a class. It falls where
-    the scores vary between classes about as much as in the source, which one class could not explain.
-    """
-    lengths = table.square().sum(1).clamp(min=1e-12)
-    dominance = (table @ scores.mean(0) / lengths).max() * target.members.mean(0).max()
-    variety = (scores.var(0).sum() - source_noise) / (source_shares @ lengths)
-    return _ramp(float(dominance), *_DOMINANCE) * (1 - _ramp(float(variety), *_VARIETY))
+    def __init__(self, space: Space, target: Sample, score_scale: Tensor, shares: Tensor | None, lean: float) -> None:
+        self._space, self._scores, self._score_scale = space, target.scores, score_scale
+        self._shares, self._lean = shares, min(lean, LEAN)
+        self._root = _ridge_root(space.gram, RIDGE * len(space.rows) / len(space.means))
+        self._leverage = (space.rows @ self._root).square_().sum(1, keepdim=True)
 
-
-def _ramp(value: float, low: float, high: float) -> float:
-    return min(max((value - low) / (high - low), 0), 1)
-
-
-def realign(source: Sample, source_shares: Tensor, target: Sample, shares: Tensor | None) -> Correction:
-    """`shares` are the target's, if they are known."""
-    whitening = _inverse_root(_noise_covariance(source, target))
-    means = source.class_means(source.rows)
-    origin = source_shares @ means
-
-    # The source's opinion: the head and a linear discriminant, in equal parts.
-    discriminant = centred(whitening @ ((means - origin) @ whitening).T)
-    own, other = centred(source.scores), source.rows @ discriminant
-    head_scale = (other - other.mean(0)).norm() / (own - own.mean(0)).norm()
-    table = source.class_means(head_scale * own + other)
-    zero = source_shares @ table
-    scores = head_scale * centred(target.scores) + target.rows @ discriminant - zero
-    trust = _Trust()
-    if shares is None:
-        noise = source.within_classes(head_scale * own + other).square().sum(1).mean()
-        trust = _Trust.without_shares(_caution(target, scores, table - zero, source_shares, noise))
-    model = _ScoreModel(table - zero, scores, source_shares, trust)
-    old_scale = trust.old_head * calibration(source)
-
-    peers = _Ridge(target.rows, whitening, classes=len(means))
-    effective_classes = 1 / float(source_shares.square().sum())
-    pull = min(_VOTE_WEIGHT, _VOTE_WEIGHT_A_CLASS * effective_classes, _VOTE_WEIGHT_A_ROW * len(scores))
-    bias, votes = torch.zeros_like(source_shares), torch.zeros_like(scores)
-    labels = source_shares.expand_as(scores)
-    for index in range(_ROUNDS):
-        logits = model.slope * (scores - model.thresholds) + old_scale * target.scores + votes
-        if shares is not None:
-            bias = _balanced(logits, shares, bias)
+    def fit(self, labelled: Labelled) -> Correction:
+        rows, classes = self._space.rows, len(self._space.means)
+        if len(labelled.rows):
+            scale, weight, bias = self._evidence(labelled)
+            logits = torch.addmm(bias, rows, weight).addcmul_(self._scores, scale)
         else:
-            weight = trust.estimated_shares * (index >= _FIRST_ROUND_WITH_SHARES)
-            bias = _SOURCE_SHARE_WEIGHT * source_shares.log() + weight * ((labels.mean(0) + 1e-6) / source_shares).log()
-        if index < _ROUNDS - 1:
-            labels = (logits + bias).softmax(1)
-            model.fit(labels)
-            votes = pull * peers.left_out(labels)
+            scale, weight, bias = rows.new_zeros(()), rows.new_zeros(rows.shape[1], classes), rows.new_zeros(classes)
+            # The less the target leans to one class, the more of its mean score is put down to the shift.
+            logits = (self._scores - (1 - self._lean / LEAN) * self._scores.mean(0)).mul_(self._score_scale)
+        if self._shares is not None:
+            logits += (prior := _balanced(logits, self._shares, self._shares.clamp(min=1e-30).log()))
+        for index in range(ROUNDS):
+            pull = PULL * ((index + 1) / ROUNDS) ** 0.5  # the source's classes get the first word
+            beliefs = probabilities_(logits)
+            beliefs[labelled.rows] = one_hot(labelled.classes, classes).to(beliefs)
+            mix, sums = beliefs.mean(0), rows.T @ beliefs
+            of_source, offsets = self._source_classes(mix, sums)
+            votes = pull * self._root @ (self._root.T @ sums)
+            # A row must not vote for itself. Leaving it out of the regression takes only its leverage.
+            logits = beliefs.sub_(mix).mul_(-pull * self._leverage).addmm_(rows, votes).div_(1 - self._leverage)
+            logits.addmm_(rows, of_source + weight).addcmul_(self._scores, scale).add_(offsets + bias)
+            prior = (mix + 1e-5).log() if self._shares is None else _balanced(logits, self._shares, prior)
+            logits += prior
+        return Correction(scale, *self._space.on_features(of_source + votes + weight, offsets + bias + prior))
 
-    voting = pull * peers.weight(labels)
-    bias = bias - model.slope * (zero + model.thresholds) - target.rows.mean(0) @ voting
-    return Correction(model.slope * head_scale + old_scale, (model.slope * discriminant + voting).T, bias)
+    def _source_classes(self, mix: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight and bias of -|z - c m - δ|² / 2σ². Only directions that part the classes count for c and σ."""
+        space = self._space
+        means = space.means - mix @ space.means  # δ is where this mix puts the mean row
+        weighed = means @ space.between
+        covariance = (sums.T * weighed).sum() / len(space.rows)
+        spread = (mix @ (means * weighed).sum(1)).clamp(min=1e-6 * space.variance + 1e-30)
+        contrast = (covariance / spread).clamp(0, 1)
+        noise = (space.variance - 2 * contrast * covariance + contrast**2 * spread).clamp(min=1e-3 * spread)
+        slope = contrast * space.between.trace() / noise
+        return slope * means.T, -slope * contrast * means.square().sum(1) / 2
+
+    def _evidence(self, labelled: Labelled) -> tuple[Tensor, Tensor, Tensor]:
+        """e, as a factor of the old scores, a weight and a bias."""
+        scores = self._score_scale * self._scores[labelled.rows]
+        trust = (((scores.argmax(1) == labelled.classes).sum().to(scores) + 1) / (len(scores) + 2)) ** 2
+        ridge, constant = LABEL_RIDGE, LABEL_RIDGE**0.5
+        if not labelled.representative:  # then they cannot discredit the head, and tell nothing of the class mix
+            trust, ridge, constant = trust.clamp(min=0.5**2), 1.0, 0.0
+        missed = one_hot(labelled.classes, scores.shape[1]) - trust * scores.softmax(1)
+        rows = pad(self._space.rows[labelled.rows], (0, 1), value=constant)
+        root = _ridge_root(rows.T @ rows, ridge)
+        weight = PULL * root @ (root.T @ (rows.T @ (missed - missed.mean(1, keepdim=True))))
+        return 2 * trust * self._score_scale, weight[:-1], constant * weight[-1]
 
 
-class _ScoreModel:
-    """A target row of class k scores `contrast * table[k] + offset`, plus Gaussian noise."""
-
-    def __init__(self, table: Tensor, scores: Tensor, source_shares: Tensor, trust: _Trust) -> None:
-        self._table, self._mean, self._trust = table, scores.mean(0), trust
-        self._scores = scores - self._mean
-        self._variance = self._scores.square().sum(1).mean()
-        contrast = (self._variance / (source_shares @ table.square().sum(1))).sqrt().clamp(_LEAST_CONTRAST, 1)
-        # Few classes also make the scores vary little, so the rows' own size sets a floor under the contrast.
-        nearest = table[(scores - contrast * table.diagonal() / 2).argmax(1)]
-        apparent = (scores * nearest).sum() / nearest.square().sum().clamp(min=1e-12)
-        self._least = float((trust.apparent_contrast * apparent).clamp(_LEAST_CONTRAST, 1))
-        offset = self._mean * (not trust.estimated_shares)  # with unknown shares, the mean may be due to them
-        self._set(contrast.clamp(min=self._least), self._variance / 2, offset)
-
-    def fit(self, labels: Tensor) -> None:
-        shares = labels.mean(0)
-        expected = shares @ self._table
-        table = self._table - expected
-        covariance = (labels.T @ self._scores * table).sum() / len(labels)
-        between = (shares @ table.square().sum(1)).clamp(min=1e-6 * self._variance + 1e-12)
-        contrast = (covariance / between).clamp(self._least, _MOST_CONTRAST)
-        noise = self._variance - 2 * contrast * covariance + contrast**2 * between
-        self._set(contrast, noise, self._trust.offset * (self._mean - contrast * expected))
-
-    def _set(self, contrast: Tensor, noise: Tensor, offset: Tensor) -> None:
-        own = self._table.diagonal()
-        self.slope = self._trust.model * contrast * own.sum() / noise.clamp(min=1e-3 * self._table.square().mean())
-        self.thresholds = offset + contrast * own / 2
+def probabilities_(logits: Tensor) -> Tensor:
+    """A softmax in place. The floor keeps out denormal numbers, which make a CPU many times slower."""
+    logits.sub_(logits.amax(1, keepdim=True)).clamp_(min=-30).exp_()
+    return logits.div_(logits.sum(1, keepdim=True))
 
 
-class _Ridge:
-    """Regression of labels on the whitened rows. The penalty grows with the rows, so that it keeps smoothing."""
-
-    def __init__(self, rows: Tensor, whitening: Tensor, *, classes: int) -> None:
-        white = (rows - rows.mean(0)) @ whitening
-        length = white.square().sum(1).mean().sqrt().clamp(min=1e-12)
-        white = white / length
-        gram = white.T @ white
-        gram.diagonal().add_(_RIDGE + _RIDGE_A_ROW * len(rows) / classes)
-        root = _inverse_root(gram)
-        self._basis, self._to_basis = white @ root, whitening @ root / length
-        self._leverage = self._basis.square().sum(1, keepdim=True)
-
-    def left_out(self, labels: Tensor) -> Tensor:
-        """What the other rows say of each row."""
-        labels = labels - labels.mean(0)
-        return (self._basis @ (self._basis.T @ labels) - self._leverage * labels) / (1 - self._leverage)
-
-    def weight(self, labels: Tensor) -> Tensor:
-        return self._to_basis @ (self._basis.T @ labels)
+def _ridge_root(gram: Tensor, ridge: float) -> Tensor:
+    return inverse_root(gram.diagonal_scatter(gram.diagonal() + ridge))
 
 
 def _balanced(logits: Tensor, shares: Tensor, bias: Tensor) -> Tensor:
-    """Sinkhorn steps towards the bias that gives each class its share. A share of a few rows is met only loosely."""
-    wanted = shares * len(logits)
-    firmness = ((wanted + 1e-9) / (wanted + 1)).where(shares > 0, 1)
-    prior = shares.clamp(min=1e-30).log() - shares.max().log()
-    for _ in range(_BALANCING_STEPS):
-        bias = bias + ((wanted + 1e-6) / ((logits + bias).softmax(1).sum(0) + 1e-6)).log()
-        bias = firmness * (bias - shares @ (bias - prior)) + (1 - firmness) * prior
+    """Sinkhorn steps towards the bias that gives each class its share."""
+    for _ in range(ROUNDS):
+        bias = bias + ((shares + 1e-9) / (probabilities_(logits + bias).mean(0) + 1e-9)).log()
     return bias
-
-
-def _noise_covariance(source: Sample, target: Sample) -> Tensor:
-    """How like rows differ: within the source's classes, and between neighbours in the target."""
-    spread = source.within_classes(source.rows)
-    covariance = spread.T @ spread / len(spread)
-    for rows in (target.rows - target.rows.mean(0)).tensor_split(-(-len(target.rows) // _NEIGHBOUR_POOL)):
-        similarities = normalize(rows) @ normalize(rows).T
-        similarities.diagonal().fill_(-2)
-        for neighbours in similarities.topk(_NEIGHBOURS).indices.T:
-            differences = rows - rows[neighbours]
-            covariance += differences.T @ differences / (2 * _NEIGHBOURS * len(target.rows))
-    covariance.diagonal().add_(_SHRINKAGE * covariance.diagonal().mean() + 1e-12)
-    return covariance
-
-
-def _inverse_root(matrix: Tensor) -> Tensor:
-    """`root @ root.T` is the inverse. Not every device can factorize, so the CPU does."""
-    factor = torch.linalg.cholesky(matrix.cpu(), upper=True)
-    identity = torch.eye(len(factor), dtype=factor.dtype, device="cpu")
-    return torch.linalg.solve_triangular(factor, identity, upper=True).to(matrix.device)

@@ -1,0 +1,36 @@
+"""How sure an adapted head may be. A model that has learnt from its own answers is always too sure of them."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from uniform_prior.transfer.realignment import probabilities_
+
+
+def familiarity(old_scores: Tensor) -> Tensor:
+    """A factor for each row's logits: the old head's energy score, which is low for classes that it never saw."""
+    return (old_scores.logsumexp(1) - old_scores.mean(1))[:, None]
+
+
+def scale_from_agreement(logits: Tensor, old_scores: Tensor) -> float:
+    """The factor under which the mean confidence is what the two heads, averaged, give to the new answers."""
+    answers = logits.argmax(1, keepdim=True)
+    wanted = (probabilities_(logits.clone()) + probabilities_(old_scores.clone())).gather(1, answers).mean() / 2
+    return _root(lambda scale: probabilities_(scale * logits).amax(1).mean() - wanted)
+
+
+def scale_from_labels(held_out: Tensor, classes: Tensor) -> float:
+    """Temperature scaling. As in Platt's, the labels are softened by one row, so that few cannot bring certainty."""
+    count, total = held_out.shape
+    targets = (one_hot(classes, total) * count + 1 / total) / (count + 1)
+    return _root(lambda scale: ((probabilities_(scale * held_out) - targets) * held_out).sum())
+
+
+def _root(rising: Callable[[float], Tensor]) -> float:
+    """By bisection of the logarithm."""
+    low, high = -10.0, 6.0
+    for _ in range(12):
+        middle = (low + high) / 2
+        low, high = (middle, high) if rising(2**middle) < 0 else (low, middle)
+    return 2**middle

@@ -1,0 +1,133 @@
+"""What `adapt_head` found and did, in numbers and in words."""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+MIN_TARGET_ROWS, MIN_CLASS_ROWS = 32, 3
+_RARE = 0.1  # of an even share
+_Z = 1.96
+
+
+class Outcome(IntEnum):
+    """Stored by number, so add to the end only."""
+
+    FEW_TARGET_ROWS = 0
+    FEW_SOURCE_ROWS = 1
+    NO_SHIFT = 2
+    NEW_MIX = 3
+    WRONG_SHARES = 4
+    SHIFT = 5
+    ONE_CLASS = 6
+    BETTER_WITH_LABELS = 7
+    LABELS_MISSING = 8
+
+
+UNDECIDED = (Outcome.FEW_TARGET_ROWS, Outcome.FEW_SOURCE_ROWS, Outcome.ONE_CLASS, Outcome.LABELS_MISSING)
+WORDS = {
+    Outcome.FEW_TARGET_ROWS: (
+        "unchanged",
+        f"The target has too few distinct rows to go by. Give at least {MIN_TARGET_ROWS}, and more than the classes.",
+    ),
+    Outcome.FEW_SOURCE_ROWS: (
+        "unchanged",
+        f"The source's rows do not cover the classes that the head finds. Give at least {MIN_CLASS_ROWS} of each.",
+    ),
+    Outcome.NO_SHIFT: ("unchanged", "Neither the domain nor the class mix differs clearly from the source's."),
+    Outcome.NEW_MIX: ("reweighted", "The domain has not clearly shifted, but the class mix has."),
+    Outcome.WRONG_SHARES: (
+        "reweighted",
+        "The domain has not clearly shifted, and the rows contradict class_shares, so the mix was estimated instead. "
+        "Check class_shares, or pass None.",
+    ),
+    Outcome.SHIFT: ("adapted", "The domain has shifted."),
+    Outcome.ONE_CLASS: (
+        "unchanged",
+        "The domain has shifted, but the head takes the target for mostly one class, and only you can tell whether it "
+        "is right. Label the rows that rows_to_label picks and pass them as labels, or pass class_shares.",
+    ),
+    Outcome.BETTER_WITH_LABELS: ("adapted", "The domain has not clearly shifted, but the labels improve on the head."),
+    Outcome.LABELS_MISSING: (
+        "unchanged",
+        "It has learnt from labels, which it would forget if it were adapted without any. Pass labels again, or adapt "
+        "the original head.",
+    ),
+}
+
+
+class Accuracy(NamedTuple):
+    """An estimate from labelled rows, with its 95% interval."""
+
+    estimate: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, right: int, rows: int) -> "Accuracy":
+        """Wilson's interval, with the correction for continuity."""
+
+        def end(side: int) -> float:
+            count = min(max(right + side / 2, 0), rows)
+            return (count + _Z**2 / 2 + side * _Z * math.sqrt(count * (1 - count / rows) + _Z**2 / 4)) / (rows + _Z**2)
+
+        return cls(right / rows, max(end(-1), 0), min(end(1), 1))
+
+    def __str__(self) -> str:
+        return f"{self.estimate:.0%} ({self.low:.0%} to {self.high:.0%})"
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `adapt_head` found and did.
+
+    Attributes:
+        action: `"unchanged"`, `"reweighted"` for a new bias a class, or `"adapted"`.
+        reason: Why, in words.
+        shift: How far the target has moved, as a share of the distance between a source row and its class's mean.
+            A change of the class mix does not count. It is NaN if there were too few rows to measure it.
+        class_shares: The share of the target's rows that the new head gives to each class.
+        changed: The share of the target's rows whose prediction changed.
+        labels: How many labelled rows it used.
+        old_accuracy: The old head's accuracy on the labelled rows, as `(estimate, low, high)` with a 95% interval.
+            It is None without labels, and where the labelled rows are unlike the rest of the target.
+        new_accuracy: The same for the new head, by cross-validation.
+    """
+
+    action: str
+    reason: str
+    shift: float
+    class_shares: tuple[float, ...]
+    changed: float
+    labels: int = 0
+    old_accuracy: Accuracy | None = None
+    new_accuracy: Accuracy | None = None
+
+    def __str__(self) -> str:
+        shares = sorted(self.class_shares)
+        if len(shares) <= 12:
+            mix = " ".join(f"{share:.0%}" for share in self.class_shares)
+        else:
+            mix = f"{shares[0]:.1%} to {shares[-1]:.1%}, over {len(shares):,} classes"
+        shift = "not measured" if math.isnan(self.shift) else f"{self.shift:.2f}"
+        return (
+            f"The head is {self.action}. {self.reason}\n"
+            f"Shift: {shift}\nClass shares: {mix}\nPredictions changed: {self.changed:.1%}"
+            f"{self._accuracies()}{self._advice()}"
+        )
+
+    def _accuracies(self) -> str:
+        if self.old_accuracy is not None:
+            return f"\nAccuracy, from {self.labels:,} labels: {self.old_accuracy} before, {self.new_accuracy} after"
+        unlike = "\nAccuracy: unknown. The labelled rows are unlike the rest, so they also count for less."
+        return unlike if self.labels else ""
+
+    def _advice(self) -> str:
+        classes = len(self.class_shares)
+        rare = sum(share * classes < _RARE for share in self.class_shares)
+        if self.action != "adapted" or self.labels or rare < max(1, classes / 5):
+            return ""
+        return (
+            f"\nClasses almost never predicted: {rare:,} of {classes:,}. If they do occur, the head misreads them and "
+            "may be no better than the old one. Pass labels, or class_shares if you know the mix."
+        )
