@@ -74,7 +74,11 @@ class Space:
         self.gram, self.between = self.rows.T @ self.rows, self.means.T @ self.means
         # Both variances are along the directions that part the source's classes.
         self.variance = (self.gram * self.between).sum() / len(self.rows)
-        self.variance_of_a_class = (self._whitening.T @ within @ self._whitening * self.between).sum()
+        within = self._whitening.T @ within @ self._whitening
+        self.variance_of_a_class = (within * self.between).sum()
+        # The share of the class means' spread that is due to their few rows.
+        error = within.trace() * (source.counts - 1).clamp(min=1).reciprocal().sum()
+        self.doubt = (error / self.between.trace().clamp(min=1e-30)).clamp(max=1)
 
     def on_features(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """`self.rows @ weight + bias` as the weight and bias of a layer on the features themselves.

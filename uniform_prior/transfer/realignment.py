@@ -4,14 +4,15 @@ Let z be a row of the target and m a class mean of the source, both as in `Space
 classes, and the model minimises
 
     sum over rows and classes of  q (log q - log π + |z - c m - δ|² / 2σ² - PULL z·v - e)
-    + PULL / 2 * sum over classes of  (sum over rows of (z·v)² + RIDGE * rows / classes * |v|²).
+    + PULL / 2 * sum over classes of  (sum over rows of (z·v)² + sqrt(rows / classes) |v|²).
 
 - π is the class mix. It is estimated, unless the user knows it.
 - The source's classes reappear drawn together by a contrast c and moved by an offset δ, with noise σ.
 - v is a ridge regression of q on the rows, so rows that are alike come to agree.
-- e is the evidence of labels, and 0 without any. With t the square of the old head's accuracy on the labelled rows, it
-  is 2t times the old head's log-probabilities, plus PULL times a ridge regression of what t times its probabilities
-  miss of the labels.
+- e is the other evidence. Without labels it is 2d times the old head's log-probabilities, where d is the share of the
+  class means' spread that is sampling noise, and the two terms before it count 1 - d times.
+- With labels, t, the square of the old head's accuracy on them, takes the place of d in e. To that is added PULL times
+  a ridge regression of what t times the old head's probabilities miss of the labels.
 
 Each round solves for π, c, δ, σ and v, and then for q. Labelled rows keep their class. The result is linear in z.
 """
@@ -25,9 +26,9 @@ from torch.nn.functional import linear, one_hot, pad
 from uniform_prior.transfer.domains import Sample, Space, inverse_root
 
 PULL = 24.0  # the weight of the target's own rows and labels, against the source's classes
-RIDGE = 0.06
 LABEL_RIDGE = 0.1
 NEIGHBOURS = 3  # of each target row, whose differences from it count as noise
+SLACK = 4.0  # in rows. A class whose known share is this small gets it only half-way
 TEMPERATURE = 4.0  # at which the logits are about calibrated, where there are labels
 MOVED = 0.75  # the share of rows that must have moved one way, for a shift
 LEAN = 0.42  # beyond it, a shifted target cannot be told from a single class
@@ -69,7 +70,7 @@ class Realignment:
     def __init__(self, space: Space, target: Sample, score_scale: Tensor, shares: Tensor | None, lean: float) -> None:
         self._space, self._scores, self._score_scale = space, target.scores, score_scale
         self._shares, self._lean = shares, min(lean, LEAN)
-        self._root = _ridge_root(space.gram, RIDGE * len(space.rows) / len(space.means))
+        self._root = _ridge_root(space.gram, (len(space.rows) / len(space.means)) ** 0.5)
         self._leverage = (space.rows @ self._root).square_().sum(1, keepdim=True)
 
     def fit(self, labelled: Labelled) -> Correction:
@@ -80,11 +81,16 @@ class Realignment:
         else:
             scale, weight, bias = rows.new_zeros(()), rows.new_zeros(rows.shape[1], classes), rows.new_zeros(classes)
             # The less the target leans to one class, the more of its mean score is put down to the shift.
-            logits = (self._scores - (1 - self._lean / LEAN) * self._scores.mean(0)).mul_(self._score_scale)
+            offset = (1 - self._lean / LEAN) * self._scores.mean(0)
+            logits = (self._scores - offset).mul_(self._score_scale)
+            scale = 2 * self._space.doubt * self._score_scale
+            bias = -scale * offset
         if self._shares is not None:
             logits += (prior := _balanced(logits, self._shares, self._shares.clamp(min=1e-30).log()))
         for index in range(ROUNDS):
-            pull = PULL * ((index + 1) / ROUNDS) ** 0.5  # the source's classes get the first word
+            pull = (
+                (1 - self._space.doubt) * PULL * ((index + 1) / ROUNDS) ** 0.5
+            )  # the source's classes get the first word
             beliefs = probabilities_(logits)
             beliefs[labelled.rows] = one_hot(labelled.classes, classes).to(beliefs)
             mix, sums = beliefs.mean(0), rows.T @ beliefs
@@ -106,7 +112,7 @@ class Realignment:
         spread = (mix @ (means * weighed).sum(1)).clamp(min=1e-6 * space.variance + 1e-30)
         contrast = (covariance / spread).clamp(0, 1)
         noise = (space.variance - 2 * contrast * covariance + contrast**2 * spread).clamp(min=1e-3 * spread)
-        slope = contrast * space.between.trace() / noise
+        slope = (1 - space.doubt) * contrast * space.between.trace() / noise
         return slope * means.T, -slope * contrast * means.square().sum(1) / 2
 
     def _evidence(self, labelled: Labelled) -> tuple[Tensor, Tensor, Tensor]:
@@ -134,7 +140,9 @@ def _ridge_root(gram: Tensor, ridge: float) -> Tensor:
 
 
 def _balanced(logits: Tensor, shares: Tensor, bias: Tensor) -> Tensor:
-    """Sinkhorn steps towards the bias that gives each class its share."""
-    for _ in range(ROUNDS):
-        bias = bias + ((shares + 1e-9) / (probabilities_(logits + bias).mean(0) + 1e-9)).log()
+    """Sinkhorn steps towards the bias that gives each class its share. A share of a few rows is met only loosely."""
+    wanted, prior = shares * len(logits), shares.clamp(min=1e-30).log()
+    for _ in range(ROUNDS // 2):
+        bias = bias + ((wanted + 1e-6) / (probabilities_(logits + bias).sum(0) + 1e-6)).log()
+        bias = prior + (bias - prior - shares @ (bias - prior)) * wanted / (wanted + SLACK)
     return bias
