@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from sklearn.datasets import load_iris
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch import nn
 from torch.nn.functional import normalize
@@ -90,10 +91,37 @@ def test_features_that_are_already_spread_keep_their_scores(classes, noise):
     assert retrieval(spread, labels)["recall@1"] > retrieval(features, labels)["recall@1"] - 0.01
 
 
-def test_a_few_noisy_classes_are_drawn_apart_without_labels():
-    labels = torch.arange(2000) % 5
-    features = normalize(torch.randn(5, 64)[labels] + 1.5 * torch.randn(2000, 64))
-    assert few_shot(Uniformizer().fit(features)(features), labels, baseline=features, tasks=300)["gain"] > 0.02
+def isotropic(classes, width=64, noise=1.5):
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(2400) % classes
+    centres, offsets = (torch.randn(rows, width, generator=generator) for rows in (classes, 2400))
+    return centres[labels] + noise * offsets, labels
+
+
+def iris():
+    features, labels = load_iris(return_X_y=True)
+    return torch.tensor(features).float(), torch.tensor(labels)
+
+
+@pytest.mark.parametrize(
+    ("change", "data", "least_loss"),
+    [
+        ({"long_tail": -torch.inf}, isotropic(200), 0.02),
+        ({"ridge": 0}, isotropic(100, 256, 2.5), 0.01),
+        ({"stretch": 0}, isotropic(5), 0.02),
+        ({"least_ridge": 0}, iris(), 0.02),
+        ({"few_dimensions": 0}, iris(), 0.1),
+    ],
+)
+def test_the_constants_that_the_benchmark_does_not_need_protect_other_data(change, data, least_loss):
+    order = torch.randperm(len(data[1]), generator=torch.Generator().manual_seed(0))
+    (rows, scored), (_, labels) = (part[order].chunk(2) for part in data)
+    kept, changed = Uniformizer().fit(rows)(scored), uniformized(rows, None, scored, Constants(**change))
+    assert retrieval(kept, labels)["map@r"] > retrieval(changed, labels)["map@r"] + least_loss
+
+
+def test_the_labels_of_a_few_classes_do_not_harm_new_ones():
+    features, labels = crowded(4, 200)
+    assert gain(Uniformizer().fit(features, labels)) > gain(Uniformizer().fit(features)) - 0.03
 
 
 def test_only_columns_with_a_long_tail_are_compressed():

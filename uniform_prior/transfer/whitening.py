@@ -6,6 +6,7 @@ Like rows are classmates where there are labels, and neighbours otherwise. For n
     N = half the covariance of the differences between each row and its k nearest neighbours
     W, B = the covariances within and between the C classes of several rows
     τ = (the rows in those classes - C) / n                      the trust in the labels, which is 0 unless C > 1
+    ε = e / √C                                                   the signal that every direction is granted
 
     noise = (1 - τ) N + τ W                                                                              (1)
     λ = tr(noise) (max(1, c (tr N / tr T)²) / d + 1 / n) (a + b / C)^τ                                   (2)
@@ -25,7 +26,8 @@ _NEIGHBOURS = 5  # k
 _RIDGE = 8.0  # c. The further apart neighbours lie, the more their differences are those between classes
 _LABELLED_RIDGE, _FEW_CLASSES = 0.2, 2.0  # a and b. Few classes may each hold finer ones, which must not be shrunk away
 _STRETCH = 0.1  # s
-_LEAST_SIGNAL, _FULL_SIGNAL = 0.03, 0.4  # ε and κ. New classes need the directions in which the fitted ones are alike
+_LEAST_SIGNAL = 0.3  # e. The fewer the fitted classes, the more new ones need the directions in which those are alike
+_FULL_SIGNAL = 0.4  # κ
 _FEW_DIMENSIONS = 3.0
 _LEAST_SHARE = 0.01  # of the mean, which gives a row of zeros a direction
 
@@ -73,20 +75,19 @@ def _matrix(centred: Tensor, labels: Tensor | None, width: int | None, *, column
     # Neighbours are found twice, since those of whitened rows are more often of the same class.
     noise = _between_neighbours(centred, centred)
     noise = _between_neighbours(centred, centred @ whitening_of(noise, 1)[0])
-    ridge, trust, scale = (_RIDGE * (noise.trace() / signal.trace()) ** 2).clamp(min=1), 0.0, 1.0
+    ridge, trust, count = (_RIDGE * (noise.trace() / signal.trace()) ** 2).clamp(min=1), 0.0, 1
     if labels is not None and (classes := _class_covariances(centred, labels)):
         within, between, trust, count = classes
-        noise, signal = noise.lerp(within, trust), signal.lerp(between, trust * (1 - _LEAST_SIGNAL))
-        scale = (_LABELLED_RIDGE + _FEW_CLASSES / count) ** trust
-    whitening, level = whitening_of(noise, ridge, scale)
+        noise, signal = noise.lerp(within, trust), signal.lerp(between, trust * (1 - _LEAST_SIGNAL / count**0.5))
+    whitening, level = whitening_of(noise, ridge, (_LABELLED_RIDGE + _FEW_CLASSES / count) ** trust)
     ratios, directions = spectrum(whitening @ signal @ whitening / level)
-    matrix = whitening @ directions * _weights(ratios, trust)
+    matrix = whitening @ directions * _weights(ratios, trust, count)
     return matrix @ directions.T if width is None else matrix[:, -width:].flip(1)
 
 
-def _weights(ratios: Tensor, trust: float) -> Tensor:
+def _weights(ratios: Tensor, trust: float, classes: int) -> Tensor:
     """Of Eq. 4, scaled to be 1 without signal. With labels they level off, so that no class drowns the others."""
-    share_of_signal = (1 + ratios / _LEAST_SIGNAL) / (1 + ratios / _FULL_SIGNAL)
+    share_of_signal = (1 + ratios * classes**0.5 / _LEAST_SIGNAL) / (1 + ratios / _FULL_SIGNAL)
     return (1 + ratios) ** (_STRETCH * (1 - trust)) * share_of_signal ** (trust / 2)
 
 

@@ -22,11 +22,11 @@ _CHANGES = {
     "the whole mean always": {"few_dimensions": 0},
     "a = 1": {"labelled_ridge": 1},
     "b = 0": {"few_classes": 0},
-    "ε = 0.001": {"least_signal": 0.001},
+    "e = 0.01": {"least_signal": 0.01},
     "κ = 1000": {"full_signal": 1000},
-    "κ = ε": {"full_signal": Constants.least_signal},
+    "κ = 0.04": {"full_signal": 0.04},
 }
-_WITHOUT_LABELS, _WITH_LABELS = list(_CHANGES)[:10], ["a = 1", "ε = 0.001", "κ = 1000", "κ = ε"]
+_WITHOUT_LABELS, _WITH_LABELS = list(_CHANGES)[:10], ["a = 1", "e = 0.01", "κ = 1000", "κ = 0.04"]
 _FEW_ROWS = 100
 
 Outputs = Iterator[tuple[str, Tensor]]

@@ -22,7 +22,7 @@ class Constants:
     stretch: float = 0.1  # s
     labelled_ridge: float = 0.2  # a
     few_classes: float = 2.0  # b
-    least_signal: float = 0.03  # ε
+    least_signal: float = 0.3  # e
     full_signal: float = 0.4  # κ
     few_dimensions: float = 3.0
 
@@ -56,18 +56,18 @@ def uniformized(
 
     classes = [] if labels is None else [rows[labels == label] for label in labels.unique() if label != -1]
     classes = [members for members in classes if len(members) > 1]
-    signal, trust, scale = total, 0.0, 1.0
+    signal, trust, scale, least = total, 0.0, 1.0, the.least_signal / max(len(classes), 1) ** 0.5
     if len(classes) > 1:
         means = torch.cat([members.mean(0).expand_as(members) for members in classes])
         residuals, freedom = torch.cat(classes) - means, len(means) - len(classes)
         trust = freedom / n
         noise = (1 - trust) * noise + trust * residuals.T @ residuals / freedom
-        signal = total + trust * (1 - the.least_signal) * (means.T @ means / len(means) - total)
+        signal = total + trust * (1 - least) * (means.T @ means / len(means) - total)
         scale = (the.labelled_ridge + the.few_classes / len(classes)) ** trust
 
     whitening = whitening_of(noise, ridge, scale)
     t, directions = torch.linalg.eigh(whitening.T @ signal @ whitening)
-    weights = (1 + t) ** (the.stretch * (1 - trust)) * ((t + the.least_signal) / (t + the.full_signal)) ** (trust / 2)
+    weights = (1 + t) ** (the.stretch * (1 - trust)) * ((t + least) / (t + the.full_signal)) ** (trust / 2)
     matrix = (whitening @ directions * weights)[:, -(width or d) :]
 
     covariance = matrix.T @ total @ matrix
