@@ -79,18 +79,16 @@ class Realignment:
             scale, weight, bias = self._evidence(labelled)
             logits = torch.addmm(bias, rows, weight).addcmul_(self._scores, scale)
         else:
-            scale, weight, bias = rows.new_zeros(()), rows.new_zeros(rows.shape[1], classes), rows.new_zeros(classes)
             # The less the target leans to one class, the more of its mean score is put down to the shift.
             offset = (1 - self._lean / LEAN) * self._scores.mean(0)
             logits = (self._scores - offset).mul_(self._score_scale)
             scale = 2 * self._space.doubt * self._score_scale
-            bias = -scale * offset
+            weight, bias = rows.new_zeros(rows.shape[1], classes), -scale * offset
         if self._shares is not None:
             logits += (prior := _balanced(logits, self._shares, self._shares.clamp(min=1e-30).log()))
         for index in range(ROUNDS):
-            pull = (
-                (1 - self._space.doubt) * PULL * ((index + 1) / ROUNDS) ** 0.5
-            )  # the source's classes get the first word
+            # The pull grows, so that the source's classes speak before the rows settle on their first answers.
+            pull = (1 - self._space.doubt) * PULL * ((index + 1) / ROUNDS) ** 0.5
             beliefs = probabilities_(logits)
             beliefs[labelled.rows] = one_hot(labelled.classes, classes).to(beliefs)
             mix, sums = beliefs.mean(0), rows.T @ beliefs
@@ -99,7 +97,7 @@ class Realignment:
             # A row must not vote for itself. Leaving it out of the regression takes only its leverage.
             logits = beliefs.sub_(mix).mul_(-pull * self._leverage).addmm_(rows, votes).div_(1 - self._leverage)
             logits.addmm_(rows, of_source + weight).addcmul_(self._scores, scale).add_(offsets + bias)
-            prior = (mix + 1e-5).log() if self._shares is None else _balanced(logits, self._shares, prior)
+            prior = _log_shares(mix) if self._shares is None else _balanced(logits, self._shares, prior)
             logits += prior
         return Correction(scale, *self._space.on_features(of_source + votes + weight, offsets + bias + prior))
 
@@ -133,6 +131,10 @@ def probabilities_(logits: Tensor) -> Tensor:
     """A softmax in place. The floor keeps out denormal numbers, which make a CPU many times slower."""
     logits.sub_(logits.amax(1, keepdim=True)).clamp_(min=-30).exp_()
     return logits.div_(logits.sum(1, keepdim=True))
+
+
+def _log_shares(mix: Tensor) -> Tensor:
+    return (mix + 1e-5).log()  # so that a class can come back
 
 
 def _ridge_root(gram: Tensor, ridge: float) -> Tensor:

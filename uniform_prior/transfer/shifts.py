@@ -55,15 +55,18 @@ def measure_lean(source: Sample, target: Sample, space: Space) -> float:
 
 
 def are_representative(labelled: Labelled, target: Sample, space: Space) -> bool:
-    """False for rows from one corner of the target, rows of which the head is unsure, and nothing but its mistakes."""
+    """False for rows from one corner of the target, and for rows of which the head is unusually unsure.
+
+    Where it is wrong on all of them, they may have been picked for that, and any unsureness counts.
+    """
     count = len(labelled.rows)
     freedom = float(space.gram.trace() ** 2 / space.gram.square().sum().clamp(min=1e-30))
     lopsided = _beyond_chance(float(space.rows[labelled.rows].mean(0).square().sum()), 1 / count, freedom)
     margins = -target.scores.topk(2).values.diff()[:, 0]
     rank = torch.searchsorted(margins.sort().values, margins[labelled.rows], right=True).float().mean() / len(margins)
-    unsure = (0.5 - float(rank)) * math.sqrt(12 * count) > constants.STANDARD_ERRORS  # a rank's variance is 1/12
-    mistakes = (target.answers[labelled.rows] != labelled.classes).all() and len(labelled.classes.unique()) > 1
-    return not (lopsided or unsure or mistakes)
+    unsureness = (0.5 - float(rank)) * math.sqrt(12 * count)  # in standard errors, since a rank's variance is 1/12
+    all_wrong = (target.answers[labelled.rows] != labelled.classes).all() and len(labelled.classes.unique()) > 1
+    return not (lopsided or unsureness > (0 if all_wrong else constants.STANDARD_ERRORS))
 
 
 class ClassMix:
