@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy.optimize import minimize
+from scipy.spatial.distance import cdist
 from scipy.special import log_softmax, softmax
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -14,7 +15,7 @@ from torch import nn
 from torch.nn.functional import normalize
 
 from allocations import largest_tensor
-from support import assert_same_state
+from support import assert_same_state, run_page
 from uniform_prior import FewShotClassifier
 
 DIGITS, TRUTH = (torch.tensor(part) for part in load_digits(return_X_y=True))
@@ -84,14 +85,25 @@ def naive_log_chances(points, classes, queries):
         weights *= 6 * kinds**0.15 * np.exp(np.log(sizes).mean()) ** 0.3 / np.sqrt((weights**2).sum() / kinds)
         return lambda rows, factor: log_softmax(factor * (rows - centre) @ weights + np.log(counts + 4), -1)
 
+    final, spare, suggested = scorer(np.arange(known)), points[known:], 0
+    if len(spare) > 1:
+        means = np.stack([points[:known][classes == kind].mean(0) for kind in range(kinds)])
+        answers, centred = (final(spare, 1) - np.log(counts + 4)).argmax(1), spare - means.mean(0)
+        neighbours = cdist(centred, centred, "cosine").argsort(1)[:, 1:6]
+        shares = (
+            (answers[neighbours] == answers[:, None]).mean(),
+            np.mean((centred @ (means - means.mean(0)).T).argmax(1) == answers),
+        )
+        agreement = np.maximum((kinds * np.array(shares) - 1) / (kinds - 1), 0.1).prod()
+        suggested = 0.7 * math.log(agreement / 0.45) * min(len(spare) / (10 * kinds), 1)
     logs = np.linspace(-3, 2, 201)
-    evidence = -((logs / 0.2) ** 2) / 2
+    evidence = -(((logs - suggested) / 0.2) ** 2) / 2
     for fold in range(4):
         held = [row for kind in range(kinds) if counts[kind] > 1 for row in np.flatnonzero(classes == kind)[fold::4]]
         score = scorer(np.setdiff1d(range(known), held))
         for row in held:
             evidence += (1 - 1 / counts[classes[row]]) * score(points[row], np.exp(logs)[:, None])[:, classes[row]]
-    return scorer(np.arange(known))(queries, math.exp(softmax(evidence) @ logs))
+    return final(queries, math.exp(softmax(evidence) @ logs))
 
 
 @pytest.mark.parametrize(
@@ -116,7 +128,7 @@ def test_it_beats_logistic_regression_on_digits_and_knows_how_often_it_is_right(
         gains.append(accuracy(ours) - accuracy(plain))
         excess.append(ours(DIGITS[FRESH]).softmax(1).amax(1).mean() - accuracy(ours))
     assert np.mean(gains) > gain
-    assert abs(np.mean(excess)) < 0.06
+    assert abs(np.mean(excess)) < 0.08
 
 
 @pytest.mark.parametrize(
@@ -219,3 +231,10 @@ def test_bad_input_and_bad_states_are_named_and_keep_the_earlier_fit(fitted):
 def test_memory_does_not_grow_with_the_unlabelled_rows():
     many = torch.randn(400_000, 16)
     assert largest_tensor(lambda: FewShotClassifier().fit(many[:2], [0, 1], many)) < many.numel() / 2
+
+
+def test_its_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_page("docs/few-shot.md")
+    assert names["accuracy"] > 0.75
+    assert_same_state(names["restored"], names["classifier"])

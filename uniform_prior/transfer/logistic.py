@@ -1,9 +1,12 @@
 """A calibrated logistic regression on a few labelled points, whose weights are drawn to those of self-training."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
+from uniform_prior.transfer.neighbours import nearest_rows
 from uniform_prior.transfer.self_training import SelfTraining
 
 # Chosen on the tuning cases of benchmarks/few_labels.py. docs/few-shot.md has the ablation.
@@ -11,8 +14,9 @@ PENALTY = 0.05
 PULL = 0.8  # the share of self-training's weights at which the penalty is centred
 EXTRA_LABELS = 4  # added to each class's count, since a few labels say little about how common a class is
 USUAL_LENGTH, LENGTH_GROWTH, LENGTH_SPREAD = 6.0, 0.15, 0.2  # see _usual_length. The spread is of its logarithm
+USUAL_AGREEMENT, AGREEMENT_POWER, NEIGHBOURS, ROWS_A_CLASS = 0.45, 0.7, 5, 10  # see _clarity
 
-_FOLDS, _ENOUGH_HELD_OUT = 4, 1000
+_FOLDS, _ENOUGH_ROWS = 4, 1000
 
 
 def fit_logistic(points: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,16 +33,18 @@ def fit_logistic(points: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
         length = weights.square().sum(0).mean().sqrt().clamp(min=1e-3)  # labels may contradict each other
         return weights * _usual_length(own.sum(0)) / length, centre
 
-    # The usual length is corrected by the factor that cross-validation finds, as far as its evidence goes.
+    weights, centre = fit(torch.ones_like(classes, dtype=torch.bool))
+
+    # The temperature. The unlabelled rows suggest a factor, and cross-validation moves it as far as its evidence goes.
     log_factors = torch.linspace(-3, 2, 101)
-    costs = (log_factors / LENGTH_SPREAD).square() / 2
+    suggested = _clarity(points[len(classes) :] - centre, weights, (labelled - centre).T @ (targets / targets.sum(0)))
+    costs = ((log_factors - suggested) / LENGTH_SPREAD).square() / 2
     evidence = 1 - 1 / targets.sum(0)[classes]  # two rows of a class only test each other, and so count as one
     for held in _folds(targets):
-        weights, centre = fit(~held)
-        logits = (labelled[held] - centre) @ weights
+        fold_weights, fold_centre = fit(~held)
+        logits = (labelled[held] - fold_centre) @ fold_weights
         for step, factor in enumerate(log_factors.exp()):
             costs[step] += cross_entropy(factor * logits + log_shares, classes[held], reduction="none") @ evidence[held]
-    weights, centre = fit(torch.ones_like(classes, dtype=torch.bool))
     weights = weights * ((-costs).softmax(0) @ log_factors).exp()
     return weights.T, log_shares - centre @ weights
 
@@ -63,8 +69,19 @@ def _usual_length(counts: Tensor) -> Tensor:
     return USUAL_LENGTH * (len(counts) * counts.log().mean().exp() ** 2) ** LENGTH_GROWTH
 
 
+def _clarity(unlabelled: Tensor, weights: Tensor, means: Tensor) -> float:
+    """The logarithm of a factor: answers are more often right if neighbours share them, and the labelled means do."""
+    if len(unlabelled) < 2:
+        return 0.0
+    rows, chance = unlabelled[:: 1 + len(unlabelled) // _ENOUGH_ROWS], 1 / weights.shape[1]
+    answers = (rows @ weights).argmax(1)
+    matches = answers[nearest_rows(rows, NEIGHBOURS)] == answers[:, None], (rows @ means).argmax(1) == answers
+    agreement = math.prod(max((float(match.float().mean()) - chance) / (1 - chance), 0.1) for match in matches)
+    return AGREEMENT_POWER * math.log(agreement / USUAL_AGREEMENT) * min(len(rows) * chance / ROWS_A_CLASS, 1)
+
+
 def _folds(targets: Tensor) -> list[Tensor]:
     """Masks of the rows to hold out. The rows of a class take turns, and a class's only row is never held out."""
     turns = (targets.cumsum(0) * targets).sum(1) % _FOLDS
     folds = [(turns == fold) & (targets @ targets.sum(0) > 1) for fold in range(_FOLDS)]
-    return [held for held in folds if held.any()][: 1 + _FOLDS * _ENOUGH_HELD_OUT // len(targets)]
+    return [held for held in folds if held.any()][: 1 + _FOLDS * _ENOUGH_ROWS // len(targets)]
