@@ -1,6 +1,6 @@
 """The cases of transfer.py, with pixels as features and with sketches beside them, and each case's features."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,20 +27,21 @@ class Settings:
     method: str = ""
 
 
-def cells(options: Options, variants: Mapping[str, Mapping[str, Any]]) -> Iterator[Cell]:
+def cells(options: Options, **compared: Any) -> Iterator[Cell]:
+    """`compared` holds every cell's variants and baselines."""
     for cell in transfer.cells(options):
         shared = {name: getattr(cell.settings, name) for name in ("model", "size", "steps", "tunes")}
-        yield replace(cell, settings=Settings(**shared), variants=variants)
+        yield replace(cell, settings=Settings(**shared), **compared)
     if options.images is not None or options.scale == "smoke":
         return
     if digits := try_loading("USPS", options, lambda root: data.load("usps", root, size=16)):
         read = [features.from_images(digits).capped(200)]
         settings = Settings(model=PIXELS, size=(16, 16), tunes=True)
-        yield Cell(name="Pixels on USPS", data=read, settings=settings, variants=variants)
+        yield Cell(name="Pixels on USPS", data=read, settings=settings, **compared)
     if sketches := try_loading("PACS", options, lambda root: sets.pacs(root, "sketch")):
         both = [features.from_images(sketches), weights_of(RESNET_18)]
         settings = Settings(model=RESNET_18, size=(128, 128), tunes=False)
-        yield Cell(name="ResNet-18 on PACS sketches", data=both, settings=settings, variants=variants)
+        yield Cell(name="ResNet-18 on PACS sketches", data=both, settings=settings, **compared)
 
 
 def rows_and_labels(run: Run[Settings]) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,155 @@
+"""Gains over the cases, with each baseline at the one setting that is best on the tuning cases."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from common.few_labels.choosing import BUDGETS, CHOSEN, RANDOM
+from common.few_labels.methods import LOGISTIC, METHODS, OURS, OURS_ALONE
+from common.few_labels.scores import ACCURACY, CALIBRATION, NOISE, key
+from common.few_labels.tasks import AWKWARD, SHOTS
+from common.harness import Results, Row
+from common.harness.intervals import Estimate
+from common.harness.plots import plot_gains
+from common.harness.summary import changed
+from common.harness.tables import table, titled
+
+BEST = "the best baseline of each case and number of labels"
+
+Tasks = Sequence[int | str]
+
+
+class Scores:
+    """Means over the seeds, by method, case and task."""
+
+    def __init__(self, results: Results) -> None:
+        self.results = results
+        self.methods = [method for method in METHODS if any(row.variant == method for row in results.rows)]
+        self.cases = list(dict.fromkeys(row.cell for row in results.rows))
+        self.held_out = list(dict.fromkeys(row.cell for row in results.rows if not row.settings["tunes"]))
+        self.settings = {m: chosen_setting([row for row in results.rows if row.variant == m]) for m in self.methods}
+
+    def of(self, method: str, case: str, task: int | str, score: str = ACCURACY) -> float | None:
+        if method == BEST:
+            found = (self.of(other, case, task) for other in self.methods if OURS not in other)
+            return max((value for value in found if value is not None), default=None)
+        row = self.results.row(case, method)
+        values = row.values(key(score, task, self.settings.get(method, ""))) if row else {}
+        return fmean(values.values()) if values else None
+
+    def by_case(self, method: str, tasks: Tasks, *, over: str = "", score: str = ACCURACY) -> dict[str, float]:
+        """The mean over those of the tasks that a case has, or the gain `over` another method."""
+        found = {}
+        for case in self.cases:
+            pairs = [(self.of(method, case, task, score), self.of(over, case, task) if over else 0) for task in tasks]
+            if gains := [own - other for own, other in pairs if own is not None and other is not None]:
+                found[case] = fmean(gains)
+        return found
+
+
+def chosen_setting(rows: list[Row]) -> str:
+    prefix = key(ACCURACY, SHOTS[0]) + " at "
+    settings = [name.removeprefix(prefix) for name in rows[0].records[0]["metrics"] if name.startswith(prefix)]
+
+    def total(setting: str) -> float:
+        tuning = (row.values(key(ACCURACY, shots, setting)) for row in rows if row.settings["tunes"] for shots in SHOTS)
+        return sum(sum(values.values()) for values in tuning)
+
+    return max(settings, key=total, default="")
+
+
+def summary(results: Results) -> str:
+    scores = Scores(results)
+    gains = {method: list(scores.by_case(method, SHOTS, over=LOGISTIC).values()) for method in (OURS, BEST)}
+    if not gains[OURS]:
+        return ""
+    changes = {method: Estimate.of(values) for method, values in gains.items()}
+    return changed("Accuracy (%)", changes, LOGISTIC, f"on the mean of {len(gains[OURS])} cases")
+
+
+def tables(results: Results) -> list[str]:
+    scores = Scores(results)
+    parts = {f"Points gained over {LOGISTIC}, by labels a class, with 95% intervals over the cases": _gains(scores)}
+    if scores.held_out:
+        parts[f"The same for the {len(scores.held_out)} cases that no tuning has seen"] = _gains(scores, held_out=True)
+    parts["Awkward tasks, with two labels a class unless stated: our gain in points"] = _awkward(scores)
+    parts["Expected calibration error in points, by labels a class"] = _calibration(scores)
+    parts["Accuracy in percent when the rows to label are chosen without knowing their classes"] = _choosing(scores)
+    parts["Accuracy in percent, as the mean over the numbers of labels"] = _cases(scores)
+    return titled(parts)
+
+
+def plot(results: Results) -> Path:
+    scores = Scores(results)
+    methods = [method for method in scores.methods if method != LOGISTIC]
+    panels = {
+        title: {method: list(scores.by_case(method, tasks, over=LOGISTIC).values()) for method in methods}
+        for title, tasks in {"1 or 2 labels a class": SHOTS[:2], "4 to 16 labels a class": SHOTS[2:]}.items()
+    }
+    return plot_gains(results, panels, ours=(OURS, OURS_ALONE))
+
+
+def _gains(scores: Scores, *, held_out: bool = False) -> str:
+    def gains(method: str, tasks: Tasks, over: str) -> list[float]:
+        found = scores.by_case(method, tasks, over=over)
+        return [gain for case, gain in found.items() if case in scores.held_out or not held_out]
+
+    lines = [
+        [
+            method if over == LOGISTIC else f"{method}, over {over}",
+            scores.settings[method],
+            *(_mean(gains(method, [shots], over), "+.1f") for shots in SHOTS),
+            *_interval_and_worst(gains(method, SHOTS, over)),
+        ]
+        for method, over in [*((method, LOGISTIC) for method in scores.methods), (OURS, BEST)]
+        if gains(method, SHOTS, over)
+    ]
+    return table(["Method", "Setting", *map(str, SHOTS), "Mean", "Worst case"], lines)
+
+
+def _awkward(scores: Scores) -> str:
+    lines = [
+        [task, *(text for over in (LOGISTIC, OURS_ALONE) for text in _interval_and_worst(gains[over]))]
+        for task in AWKWARD
+        for gains in [{over: list(scores.by_case(OURS, [task], over=over).values()) for over in (LOGISTIC, OURS_ALONE)}]
+    ]
+    return table(["Task", f"Over {LOGISTIC}", "Worst case", "Over itself without those rows", "Worst case"], lines)
+
+
+def _calibration(scores: Scores) -> str:
+    columns: list[Tasks] = [*([shots] for shots in SHOTS), SHOTS, AWKWARD]
+    names = {OURS: (OURS, CALIBRATION), OURS_ALONE: (OURS_ALONE, CALIBRATION), "Sampling noise alone": (OURS, NOISE)}
+    lines = [
+        [name, *(_mean(scores.by_case(method, tasks, score=score).values()) for tasks in columns)]
+        for name, (method, score) in names.items()
+    ]
+    return table(["", *map(str, SHOTS), "Mean", "Awkward tasks"], lines)
+
+
+def _choosing(scores: Scores) -> str:
+    lines = [
+        [
+            budget,
+            *(_mean(scores.by_case(method, [budget]).values()) for method in (RANDOM, CHOSEN)),
+            *_interval_and_worst(list(scores.by_case(CHOSEN, [budget], over=RANDOM).values())),
+        ]
+        for budget in BUDGETS
+    ]
+    return table(["Budget", "Random rows", "rows_to_label", "Gain", "Worst case"], lines)
+
+
+def _cases(scores: Scores) -> str:
+    found = [scores.by_case(method, SHOTS) for method in scores.methods]
+    lines = [
+        [case + " (held out)" * (case in scores.held_out), *(f"{f[case]:.1f}" if case in f else "" for f in found)]
+        for case in scores.cases
+    ]
+    return table(["Case", *scores.methods], lines)
+
+
+def _mean(values: Iterable[float], style: str = ".1f") -> str:
+    return format(fmean(listed), style) if (listed := list(values)) else ""
+
+
+def _interval_and_worst(gains: list[float]) -> list[str]:
+    return [f"{Estimate.of(gains):+.1f}", f"{min(gains):+.1f}"] if gains else ["", ""]
