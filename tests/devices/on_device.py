@@ -388,6 +388,21 @@ def test_adapt_head(shares, move, kept):
     assert_as_on_the_cpu(work)
 
 
+def test_adapt_head_with_labels():
+    labels = torch.arange(400) % 4
+    source, target = (4 * torch.eye(16)[labels] + torch.randn(400, 16) + move for move in (0, 2))
+
+    def work(device):
+        old, rows = uniform_prior.NearestMean().fit(source, labels).to(device), target.to(device)
+        with torch.device(device) if device == DEVICE else nullcontext():
+            asked = uniform_prior.rows_to_label(rows, 12)
+            new = uniform_prior.adapt_head(old, source, rows, labels={row: row % 4 for row in asked})
+        assert new.report.new_accuracy.estimate > 0.8
+        return on(device, new(rows))
+
+    assert_as_on_the_cpu(work)
+
+
 @pytest.mark.filterwarnings("ignore:The plain layer")
 def test_reading_a_packaged_head_and_making_it_plain():
     head, source = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 3)), torch.randn(300, 8)

@@ -36,7 +36,7 @@ def decide(
         lean = measure_lean(source, target, space) if shares is None else 0.0
         if len(labelled.rows):
             labelled = replace(labelled, representative=are_representative(labelled, target, space))
-        elif lean > constants.LEAN:
+        if shift.found and lean > constants.LEAN and not (len(labelled.rows) and labelled.representative):
             return Decision(Outcome.ONE_CLASS, shift.size)
         adapted = _adapted(Realignment(space, target, source.score_scale, shares, lean), target, labelled)
         if shift.found:

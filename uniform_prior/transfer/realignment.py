@@ -11,13 +11,14 @@ classes, and the model minimises
 - v is a ridge regression of q on the rows, so rows that are alike come to agree.
 - e is the other evidence. Without labels it is 2d times the old head's log-probabilities, where d is the share of the
   class means' spread that is sampling noise, and the two terms before it count 1 - d times.
-- With labels, t, the square of the old head's accuracy on them, takes the place of d in e. To that is added PULL times
-  a ridge regression of what t times the old head's probabilities miss of the labels.
+- With labels, e is t times the logits that it would give without them, where t is the square of their accuracy on the
+  labelled rows, plus PULL times a ridge regression of what t times their probabilities miss of the labels.
 
 Each round solves for π, c, δ, σ and v, and then for q. Labelled rows keep their class. The result is linear in z.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,33 +65,49 @@ class Labelled:
         return Labelled(self.rows[chosen], self.classes[chosen], self.representative)
 
 
+class _Term(NamedTuple):
+    """The logits `scale * old scores + z @ weight + bias`."""
+
+    scale: Tensor
+    weight: Tensor
+    bias: Tensor
+
+
 class Realignment:
     """Holds what does not depend on the labels, so that cross-validation can fit again cheaply."""
 
     def __init__(self, space: Space, target: Sample, score_scale: Tensor, shares: Tensor | None, lean: float) -> None:
-        self._space, self._scores, self._score_scale = space, target.scores, score_scale
-        self._shares, self._lean = shares, min(lean, LEAN)
+        self._space, self._scores, self._shares = space, target.scores, shares
         self._root = _ridge_root(space.gram, (len(space.rows) / len(space.means)) ** 0.5)
         self._leverage = (space.rows @ self._root).square_().sum(1, keepdim=True)
+        zeros = torch.zeros_like(space.means.T)
+        self._without_labels = _Term(score_scale, zeros, zeros[0])  # the old head
+        if lean <= LEAN:
+            # The less the target leans to one class, the more of its mean score is put down to the shift.
+            start = _Term(score_scale, zeros, -(1 - lean / LEAN) * score_scale * target.scores.mean(0))
+            evidence = _Term(*(2 * space.doubt * part for part in start))
+            self._without_labels = self._solve(start, evidence, None)
 
     def fit(self, labelled: Labelled) -> Correction:
-        rows, classes = self._space.rows, len(self._space.means)
+        found = self._without_labels
         if len(labelled.rows):
-            scale, weight, bias = self._evidence(labelled)
-            logits = torch.addmm(bias, rows, weight).addcmul_(self._scores, scale)
-        else:
-            # The less the target leans to one class, the more of its mean score is put down to the shift.
-            offset = (1 - self._lean / LEAN) * self._scores.mean(0)
-            logits = (self._scores - offset).mul_(self._score_scale)
-            scale = 2 * self._space.doubt * self._score_scale
-            weight, bias = rows.new_zeros(rows.shape[1], classes), -scale * offset
+            evidence = self._evidence(labelled)
+            found = self._solve(evidence, evidence, labelled)
+        return Correction(found.scale, *self._space.on_features(found.weight, found.bias))
+
+    def _logits(self, term: _Term, rows: Tensor | slice = slice(None)) -> Tensor:
+        return torch.addmm(term.bias, self._space.rows[rows], term.weight).addcmul_(self._scores[rows], term.scale)
+
+    def _solve(self, start: _Term, evidence: _Term, labelled: Labelled | None) -> _Term:
+        rows, logits, (scale, weight, bias) = self._space.rows, self._logits(start), evidence
         if self._shares is not None:
             logits += (prior := _balanced(logits, self._shares, self._shares.clamp(min=1e-30).log()))
         for index in range(ROUNDS):
             # The pull grows, so that the source's classes speak before the rows settle on their first answers.
             pull = (1 - self._space.doubt) * PULL * ((index + 1) / ROUNDS) ** 0.5
             beliefs = probabilities_(logits)
-            beliefs[labelled.rows] = one_hot(labelled.classes, classes).to(beliefs)
+            if labelled is not None:
+                beliefs[labelled.rows] = one_hot(labelled.classes, len(bias)).to(beliefs)
             mix, sums = beliefs.mean(0), rows.T @ beliefs
             of_source, offsets = self._source_classes(mix, sums)
             votes = pull * self._root @ (self._root.T @ sums)
@@ -99,7 +116,7 @@ class Realignment:
             logits.addmm_(rows, of_source + weight).addcmul_(self._scores, scale).add_(offsets + bias)
             prior = _log_shares(mix) if self._shares is None else _balanced(logits, self._shares, prior)
             logits += prior
-        return Correction(scale, *self._space.on_features(of_source + votes + weight, offsets + bias + prior))
+        return _Term(scale, of_source + votes + weight, offsets + bias + prior)
 
     def _source_classes(self, mix: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
         """The weight and bias of -|z - c m - δ|² / 2σ². Only directions that part the classes count for c and σ."""
@@ -113,18 +130,18 @@ class Realignment:
         slope = (1 - space.doubt) * contrast * space.between.trace() / noise
         return slope * means.T, -slope * contrast * means.square().sum(1) / 2
 
-    def _evidence(self, labelled: Labelled) -> tuple[Tensor, Tensor, Tensor]:
-        """e, as a factor of the old scores, a weight and a bias."""
-        scores = self._score_scale * self._scores[labelled.rows]
+    def _evidence(self, labelled: Labelled) -> _Term:
+        scores = self._logits(self._without_labels, labelled.rows)
         trust = (((scores.argmax(1) == labelled.classes).sum().to(scores) + 1) / (len(scores) + 2)) ** 2
         ridge, constant = LABEL_RIDGE, LABEL_RIDGE**0.5
         if not labelled.representative:  # then they cannot discredit the head, and tell nothing of the class mix
-            trust, ridge, constant = trust.clamp(min=0.5**2), 1.0, 0.0
+            trust, ridge, constant = torch.ones_like(trust), 1.0, 0.0
         missed = one_hot(labelled.classes, scores.shape[1]) - trust * scores.softmax(1)
         rows = pad(self._space.rows[labelled.rows], (0, 1), value=constant)
         root = _ridge_root(rows.T @ rows, ridge)
         weight = PULL * root @ (root.T @ (rows.T @ (missed - missed.mean(1, keepdim=True))))
-        return 2 * trust * self._score_scale, weight[:-1], constant * weight[-1]
+        before = _Term(*(trust * part for part in self._without_labels))
+        return _Term(before.scale, before.weight + weight[:-1], before.bias + constant * weight[-1])
 
 
 def probabilities_(logits: Tensor) -> Tensor:
