@@ -94,6 +94,7 @@ nav:
       - default-benchmark.md
       - regularizer-suite.md
       - transfer-benchmark.md
+      - shift-benchmark.md
       - dml-benchmarks.md
       - meta-benchmarks.md
       - speed.md

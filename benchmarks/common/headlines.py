@@ -45,7 +45,7 @@ class Headline:
 
 def headlines(published: Mapping[str, Results]) -> list[Headline]:
     return [
-        _new_domain(published["domain_shift"]),
+        *_new_domain(published["domain_shift"]),
         _without_labels(published["augmented_fewshot"]),
         _new_classes(published["transfer"]),
         _default(published["collapse"]),
@@ -87,16 +87,14 @@ def draw(lines: Sequence[Headline], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _new_domain(results: Results) -> Headline:
-    gained = shift.gains(shift_scores.by_method(results))
-
-    def by_pair(method: str, **wanted: bool) -> list[float]:
-        return shift_scores.means(shift_scores.only(gained[method], shifted=True, part=shift_methods.ADAPTED, **wanted))
-
-    ours = shift_methods.UNKNOWN_SHARES
-    peers = {method: by_pair(method) for method in gained if method not in (ours, shift_methods.SOURCE_SHARES)}
-    tuned, held_out = by_pair(ours, held_out=False), by_pair(ours, held_out=True)
-    return Headline("`adapt_head`", "docs/adapt-head.md#findings", "Accuracy on a new domain", tuned, held_out, peers)
+def _new_domain(results: Results) -> Iterator[Headline]:
+    for ours, name in ((shift_methods.OURS, "`adapt_head`"), (shift_methods.OURS_CHOSEN, "`adapt_head`, 20 labels")):
+        if not (gains := shift.with_rivals(results, ours)):
+            continue
+        own = gains.pop(ours)
+        tuned, held_out = (shift_scores.means(shift_scores.only(own, held_out=held)) for held in (False, True))
+        peers = {method: shift_scores.means(scores) for method, scores in gains.items()}
+        yield Headline(name, "docs/shift-benchmark.md", "Accuracy on a new domain", tuned, held_out, peers)
 
 
 def _without_labels(results: Results) -> Headline:

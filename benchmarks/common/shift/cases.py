@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-SAME, LONG_TAIL, QUARTER = "same mix", "long tail", "quarter"
-MIXES = (SAME, LONG_TAIL, QUARTER)
-_TAIL_RATIO, _ADAPTED_SHARE = 20, 3 / 4
+from common.shift.settings import LONG_TAIL, MIXES, ONE_CLASS, QUARTER, SAME, UNKNOWN
+
+_TAIL_RATIO, _ADAPTED_SHARE, _UNKNOWN_SHARE = 20, 3 / 4, 0.3
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ def draw(labels: Tensor, mix: str, *, seed: int, pair: str, first: int = 0) -> D
         SAME: np.ones(count),
         LONG_TAIL: np.geomspace(1, 1 / _TAIL_RATIO, count),
         QUARTER: np.arange(count) < max(2, (count + 2) // 4),
+        ONE_CLASS: np.arange(count) < 1,
+        UNKNOWN: np.ones(count),
     }[mix]
     adapted, fresh = [], []
     for label, share in zip(random.permutation(count), kept, strict=True):
@@ -36,3 +38,9 @@ def draw(labels: Tensor, mix: str, *, seed: int, pair: str, first: int = 0) -> D
         adapted.append(rows[:cut])
         fresh.append(rows[cut:])
     return Draw(*(torch.from_numpy(random.permutation(np.concatenate(rows))) for rows in (adapted, fresh)))
+
+
+def hide_classes(count: int, *, seed: int, source: str) -> Tensor:
+    """Each class's new label: -1 for those that the head of the unknown mix never sees, and from 0 for the others."""
+    known = np.random.default_rng([seed, *source.encode()]).permutation(count) >= round(_UNKNOWN_SHARE * count)
+    return torch.from_numpy(np.where(known, known.cumsum() - 1, -1))

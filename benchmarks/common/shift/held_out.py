@@ -1,5 +1,6 @@
 """The cases on which no setting of any method is chosen. Each has frozen features and one source."""
 
+import io
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn.functional import max_pool2d
 from torchvision.transforms.v2 import functional as transforms
@@ -44,6 +46,15 @@ def edges(images: Tensor) -> Tensor:
     """Dark lines on white."""
     grey = transforms.gaussian_blur(transforms.rgb_to_grayscale(images).float(), [3, 3])
     return (255 - 8 * torch.hypot(*torch.gradient(grey, dim=(2, 3)))).clamp(0, 255).byte()
+
+
+def jpeg(images: Tensor) -> Tensor:
+    def compressed(image: Tensor) -> Tensor:
+        file = io.BytesIO()
+        transforms.to_pil_image(image).save(file, "JPEG", quality=15)
+        return transforms.pil_to_tensor(Image.open(file))
+
+    return torch.stack([compressed(image) for image in images])
 
 
 def pixelated(images: Tensor) -> Tensor:
@@ -108,7 +119,6 @@ class Family:
     domains: Callable[..., list[Domain]]  # from what `load` gives
 
 
-_JPEG = partial(transforms.jpeg, quality=15)
 _TURNED = partial(transforms.rotate, angle=15.0, interpolation=transforms.InterpolationMode.BILINEAR)
 _TYPOS = {"few typos": partial(typos, share=0.04), "many typos": partial(typos, share=0.2)}
 
@@ -118,7 +128,7 @@ HELD_OUT = {
         models.RESNET_18,
         84,
         lambda root: [data.load("mini_imagenet", root, size=84)],
-        partial(_altered_copies, classes=16, per_class=80, edges=edges, JPEG=_JPEG, pixelated=pixelated),
+        partial(_altered_copies, classes=16, per_class=80, edges=edges, JPEG=jpeg, pixelated=pixelated),
     ),
     "Birds": Family(
         models.DINO,

@@ -1,85 +1,96 @@
-"""Every method by its name, and a run: one method on all pairs and mixes of a cell."""
+"""Every method by its name, and which of them run on which cases."""
 
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from statistics import fmean
+from itertools import product
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 import uniform_prior
 from common import digits
-from common.harness import Run
-from common.shift import feature_peers, network_peers
-from common.shift.cases import MIXES, draw
-from common.shift.domains import targets_of, tuning_domains
-from common.shift.settings import FINE_TUNED, FROZEN, PACS, Settings
-from common.shift.task import Method, Source, Task
+from common.shift import feature_baselines, label_baselines, network_baselines
+from common.shift.settings import FROZEN, LONG_TAIL, PACS, QUARTER, SAME, TUNING, Settings
+from common.shift.task import Method, Task
 
-NONE, UNKNOWN_SHARES, SOURCE_SHARES = "none", "adapt_head", 'adapt_head, "source"'
-ADAPTED, FRESH = PARTS = ("adapted", "fresh")
+NONE, OURS, SOURCE_SHARES = "none", "adapt_head", 'adapt_head, "source"'
+OURS_CHOSEN, OURS_RANDOM = "adapt_head, rows_to_label", "adapt_head, random rows"
+_TUNE, _REFIT = "tuned head", "logistic regression"
 _NEED_NORMS = ("AdaBN", "TENT")
 
 
-def _ours(head: nn.Linear, source: Tensor, adapted: Tensor, fresh: Tensor, *, shares: Any) -> Sequence[Tensor]:
-    new_head = uniform_prior.adapt_head(head, source, adapted, class_shares=shares)
+def _ours(task: Task, **options: Any) -> Sequence[Tensor]:
+    source, adapted, fresh = task.features()
+    if task.labels:
+        options["labels"] = task.labels
+    new_head = uniform_prior.adapt_head(task.head, source, adapted, **options)
     return new_head(adapted), new_head(fresh)
 
 
 def _on_features(method: Callable[..., Sequence[Tensor]]) -> Method:
-    return lambda task: method(task.source.head, *task.features())
+    return lambda task, **options: method(task.head, *task.features(), **options)
 
 
 METHODS: dict[str, Method] = {
-    NONE: _on_features(feature_peers.unchanged),
-    UNKNOWN_SHARES: _on_features(partial(_ours, shares=None)),
-    SOURCE_SHARES: _on_features(partial(_ours, shares="source")),
-    "centring": _on_features(feature_peers.centring),
-    "T3A": _on_features(feature_peers.t3a),
-    "LAME": _on_features(feature_peers.lame),
-    "LAME, RBF": _on_features(partial(feature_peers.lame, rbf=True)),
-    "CORAL": _on_features(feature_peers.coral),
-    "AdaBN": network_peers.adabn,
-    "TENT": network_peers.tent,
-    "SHOT": network_peers.shot,
-    "ADDA": network_peers.adda,
+    NONE: _on_features(feature_baselines.unchanged),
+    OURS: _ours,
+    SOURCE_SHARES: partial(_ours, class_shares="source"),
+    "centring": _on_features(feature_baselines.centring),
+    "T3A": _on_features(feature_baselines.t3a),
+    "LAME": _on_features(feature_baselines.lame),
+    "CORAL": _on_features(feature_baselines.coral),
+    "StatA": _on_features(feature_baselines.stata),
+    "AdaBN": network_baselines.adabn,
+    "TENT": network_baselines.tent,
+    "SHOT": network_baselines.shot,
+    "ADDA": network_baselines.adda,
+    OURS_CHOSEN: _ours,
+    OURS_RANDOM: _ours,
+    f"{_TUNE}, TypiClust": label_baselines.tune_head,
+    f"{_TUNE}, random rows": label_baselines.tune_head,
+    f"{_REFIT}, TypiClust": label_baselines.refit,
+    f"{_REFIT}, random rows": label_baselines.refit,
+}
+
+_CHOOSERS: dict[str, Callable[[Tensor, int], Any]] = {
+    "rows_to_label": lambda rows, count: uniform_prior.rows_to_label(rows, count),
+    "TypiClust": label_baselines.typiclust,
+    "random rows": label_baselines.random_rows,
+}
+_SEARCHED: dict[str, dict[str, Sequence[Any]]] = {
+    "StatA": {"anchors": ("means", "weights"), "centred": (False, True), "alpha": (1, 100), "temperature": (50, 200)},
+    _TUNE: {"lr": (0.1, 0.3, 1, 3), "centre": ("source", "target")},
+    _REFIT: {"strength": (1, 10, 100), "weight": (10, 100, 1000)},
 }
 
 
+def chooser(method: str) -> Callable[[Tensor, int], Any] | None:
+    """What picks the rows to label, which the end of a method's name says. None if it gets no labels."""
+    return _CHOOSERS.get(method.partition(", ")[2])
+
+
 def variants(settings: Settings, *, full: bool) -> dict[str, dict[str, Any]]:
-    """Unless `full`, the methods that run a ResNet get 4 of PACS's 12 pairs a seed. LeNet has no batch norm."""
-    if settings.features not in (FROZEN, FINE_TUNED):
-        return {name: {"method": name} for name in (NONE, UNKNOWN_SHARES, SOURCE_SHARES)}
-    costly = _run_the_network(settings)
-    return {
-        name: {"method": name, "all_pairs": full or settings.family != PACS or name not in costly}
-        for name in METHODS
-        if settings.backbone != digits.LENET or name not in _NEED_NORMS
-    }
+    """Unless `full`, the methods that run a ResNet get 4 of PACS's 12 pairs a seed."""
+    found: dict[str, dict[str, Any]] = {name: {"method": name} for name in METHODS}
+    for name in (SOURCE_SHARES, *_NEED_NORMS, "ADDA"):
+        found[name]["mixes"] = (SAME, LONG_TAIL, QUARTER)
+    found["SHOT"]["mixes"] = (SAME, LONG_TAIL)
+    found["SHOT, partial set"] = {"method": "SHOT", "mixes": (QUARTER,), "options": {"partial_set": True}}
+    for variant in found.values():
+        variant["all_pairs"] = full or settings.family != PACS or not runs_network(variant["method"], settings)
+    has_norms = settings.family in TUNING and settings.backbone != digits.LENET  # held-out cases keep only features
+    return {name: variant for name, variant in found.items() if has_norms or name not in _NEED_NORMS}
 
 
-def _run_the_network(settings: Settings) -> tuple[str, ...]:
-    return _NEED_NORMS if settings.features == FROZEN else (*_NEED_NORMS, "SHOT", "ADDA")
+def searched_variants() -> dict[str, dict[str, Any]]:
+    """Every setting that is tried for a baseline, on one target for each source."""
+    found: dict[str, dict[str, Any]] = {NONE: {}}
+    for method in METHODS:
+        if grid := _SEARCHED.get(method.partition(", ")[0]):
+            for options in (dict(zip(grid, values, strict=True)) for values in product(*grid.values())):
+                found[f"{method} {options}"] = {"method": method, "options": options, "all_pairs": False}
+    return found
 
 
-def run(run: Run[Settings]) -> dict[str, float]:
-    """The accuracy of each `source→target/mix/part`, their mean, and the mean seconds of one adaptation."""
-    settings, scores, seconds = run.settings, {}, []
-    clock = time.process_time if run.device.type == "cpu" else time.perf_counter
-    domains = tuning_domains(settings.family, *run.data)
-    for source in (Source(run, domain, domains) for domain in domains if domain.training):
-        if settings.method in _run_the_network(settings):
-            _ = source.network  # built before the clock starts
-        for target in targets_of(source.domain, domains, all_pairs=settings.all_pairs, seed=run.seed):
-            pair, first = f"{source.domain.name}→{target.name}", target.training * (target is source.domain)
-            for mix in MIXES:
-                task = Task(source, target, draw(target.labels, mix, seed=run.seed, pair=pair, first=first))
-                started = clock()
-                predictions = [logits.argmax(1).cpu() for logits in METHODS[settings.method](task)]
-                seconds.append(clock() - started)
-                for part, predicted, labels in zip(PARTS, predictions, task.parts(target.labels), strict=True):
-                    scores[f"{pair}/{mix}/{part}"] = round(100 * int((predicted == labels).sum()) / len(labels), 2)
-    if settings.method != NONE:
-        run.stages.clear()  # the source models' learning curves are stored once, with the baseline
-    return {"accuracy": fmean(scores.values()), "seconds": round(fmean(seconds), 4), **scores}
+def runs_network(method: str, settings: Settings) -> bool:
+    return method in _NEED_NORMS or (settings.features != FROZEN and method in ("SHOT", "ADDA"))

@@ -11,10 +11,11 @@ from torchvision.transforms import v2
 
 from common import digits
 from common.dml.backbones import build_backbone, cut_off_early_stages
+from common.frozen.models import image_features, text_features
 from common.harness import Batches, Run
-from common.shift.domains import Domain
-from common.shift.settings import FROZEN, PAPER_REGULARIZER, SAMPLE_QUANTILE, Settings
-from uniform_prior import Adversarial, SampleQuantile, UniformityRegularizer
+from common.shift.domains import Domain, tuning_domains
+from common.shift.held_out import HELD_OUT
+from common.shift.settings import FROZEN, TUNING, Settings
 
 _BATCH = 64
 
@@ -44,11 +45,31 @@ class Network(nn.Module):
         return self.head(self.late(self.maps(images)))
 
 
+def domains_of(run: Run[Settings]) -> list[Domain]:
+    """The inputs of a held-out domain are its features."""
+    settings, weights = run.settings, run.data[-1]
+    if settings.family in TUNING:
+        return tuning_domains(settings.family, *run.data)
+
+    def embedded(domain: Domain) -> dict[str, Any]:
+        if settings.size:
+            rows = image_features(weights.model, weights, domain.inputs, (settings.size, settings.size), run.device)
+        else:
+            rows = text_features(weights.model, domain.inputs, run.device)
+        return vars(domain) | {"inputs": rows}
+
+    key = [settings.family, settings.size]
+    stored = run.cached(key, lambda _: list(map(embedded, HELD_OUT[settings.family].domains(*run.data[:-1]))))
+    return [Domain(**fields) for fields in stored]
+
+
+def model_key(settings: Settings, source: Domain) -> list[Any]:
+    return [source.name, settings.features, settings.backbone, settings.size, settings.steps, settings.batch]
+
+
 def source_model(run: Run[Settings], source: Domain, domains: Sequence[Domain]) -> dict[str, Any]:
     """The states of `late` and `head`, and the `features` of each domain by its name."""
-    settings = run.settings
-    key = [source.name, settings.features, settings.backbone, settings.size, settings.steps, settings.batch]
-    return run.cached(key, partial(_build, source=source, domains=domains))
+    return run.cached(model_key(run.settings, source), partial(_build, source=source, domains=domains))
 
 
 def early_maps(run: Run[Settings], network: Network, domains: Sequence[Domain]) -> dict[str, Tensor]:
@@ -58,29 +79,38 @@ def early_maps(run: Run[Settings], network: Network, domains: Sequence[Domain]) 
 
 
 def _build(run: Run[Settings], source: Domain, domains: Sequence[Domain]) -> dict[str, Any]:
-    network = Network(run, int(source.labels.max()) + 1)
-    maps = early_maps(run, network, domains)
-    labels = source.labels[: source.training]
+    settings, labels = run.settings, source.labels[: source.training]
+    features = {domain.name: domain.inputs for domain in domains}
+    if settings.family in TUNING:
+        network = Network(run, int(labels.max()) + 1)
+        maps = early_maps(run, network, domains)
 
-    def features_of_all(_: object = None) -> dict[str, Tensor]:
-        return {name: in_batches(network.late, inputs, run.device) for name, inputs in maps.items()}
+        def of_all(_: object = None) -> dict[str, Tensor]:
+            return {name: in_batches(network.late, inputs, run.device) for name, inputs in maps.items()}
 
-    if run.settings.features == FROZEN:
-        features = run.cached([run.settings.backbone, run.settings.size, FROZEN], features_of_all)
-        head = logistic_regression(features[source.name][: source.training], labels)
-        return {"late": None, "head": head.state_dict(), "features": features}
-    _fine_tune(network, maps[source.name][: source.training].to(run.device), labels.to(run.device), run)
-    return {"late": network.late.state_dict(), "head": network.head.state_dict(), "features": features_of_all()}
+        if settings.features != FROZEN:
+            _fine_tune(network, maps[source.name][: source.training].to(run.device), labels.to(run.device), run)
+            return {"late": network.late.state_dict(), "head": network.head.state_dict(), "features": of_all()}
+        features = run.cached([settings.backbone, settings.size, FROZEN], of_all)
+    head = logistic_regression(features[source.name][: source.training], labels)
+    return {"late": None, "head": head, "features": features}
 
 
-def logistic_regression(features: Tensor, labels: Tensor) -> nn.Linear:
-    """With scikit-learn's default penalty."""
+def logistic_regression(
+    features: Tensor, labels: Tensor, strength: float = 1.0, weights: Sequence[float] | None = None
+) -> dict[str, Tensor]:
+    """The state of a linear layer, from scikit-learn with C = `strength`."""
     from sklearn.linear_model import LogisticRegression  # slow to import
 
-    fitted = LogisticRegression(max_iter=1000).fit(features.numpy(), labels.numpy())
-    head = nn.Linear(features.shape[1], len(fitted.coef_))
-    head.load_state_dict({"weight": torch.tensor(fitted.coef_), "bias": torch.tensor(fitted.intercept_)})
-    return head
+    fitted = LogisticRegression(C=strength, max_iter=1000).fit(features.cpu().numpy(), labels.numpy(), weights)
+    return {"weight": torch.tensor(fitted.coef_), "bias": torch.tensor(fitted.intercept_)}
+
+
+def linear(state: dict[str, Tensor], device: torch.device) -> nn.Linear:
+    classes, width = state["weight"].shape
+    layer = nn.Linear(width, classes, device=device).requires_grad_(False)
+    layer.load_state_dict(state)
+    return layer
 
 
 def _fine_tune(network: Network, maps: Tensor, labels: Tensor, run: Run[Settings]) -> None:
@@ -89,22 +119,16 @@ def _fine_tune(network: Network, maps: Tensor, labels: Tensor, run: Run[Settings
     batches = Batches(len(maps), settings.batch, seed=run.seed, device=run.device)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, settings.steps)
-    reg = None
-    if settings.features == PAPER_REGULARIZER:
-        reg = UniformityRegularizer(weight=0.1, divergence=Adversarial(), seed=run.seed)
-    elif settings.features == SAMPLE_QUANTILE:
-        reg = UniformityRegularizer(weight=1.0, divergence=SampleQuantile(), seed=run.seed)
 
     def step(index: int) -> Tensor:
-        features = network.late(maps[batches[index]])
-        loss = cross_entropy(network.head(features), labels[batches[index]])
+        loss = cross_entropy(model(maps[batches[index]]), labels[batches[index]])
         optimizer.zero_grad()
-        (loss if reg is None else loss + reg(features)).backward()
+        loss.backward()
         optimizer.step()
         schedule.step()
         return loss
 
-    run.fit(step, steps=settings.steps, state={"model": model, "optimizer": optimizer, "lr": schedule, "reg": reg})
+    run.fit(step, steps=settings.steps, state={"model": model, "optimizer": optimizer, "lr": schedule})
 
 
 @torch.no_grad()

@@ -1,21 +1,24 @@
 """Everything on which a result of the domain-shift benchmark depends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-PACS, EUROSAT, DIGITS = "PACS", "EuroSAT", "Digits"
+PACS, EUROSAT, DIGITS = TUNING = ("PACS", "EuroSAT", "Digits")
 FROZEN, FINE_TUNED = "frozen", "fine-tuned"
-PAPER_REGULARIZER, SAMPLE_QUANTILE = "the paper's regularizer", "SampleQuantile"
-FEATURES = (FROZEN, FINE_TUNED, PAPER_REGULARIZER, SAMPLE_QUANTILE)
+SAME, LONG_TAIL, QUARTER, ONE_CLASS, UNKNOWN = MIXES = ("same mix", "long tail", "quarter", "one class", "unknown")
 
 
 @dataclass(frozen=True)
 class Settings:
     family: str
-    features: str  # FROZEN, FINE_TUNED, or the regularizer that joins the fine-tuning
+    features: str  # FROZEN or FINE_TUNED
     backbone: str
     size: int  # of the images, in pixels
-    steps: int  # of fine-tuning
-    batch: int
-    method: str = "none"
-    all_pairs: bool = True  # False leaves a costly method one target for each source of PACS
+    steps: int = 0  # of fine-tuning
+    batch: int = 32
     adda_steps: int = 0
+    asked: int = 20  # how many labels a method may ask for
+    method: str = "none"
+    options: dict[str, Any] = field(default_factory=dict)  # that replace the method's defaults
+    mixes: tuple[str, ...] = MIXES
+    all_pairs: bool = True  # False leaves one target for each source and seed

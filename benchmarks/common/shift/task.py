@@ -1,8 +1,8 @@
 """What a method is given: a trained classifier, its source, and one draw from a target."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from common.harness import Run
 from common.shift.batch_norms import restate_for_source
-from common.shift.cases import Draw
+from common.shift.cases import Draw, draw, hide_classes
 from common.shift.domains import Domain
-from common.shift.models import Network, early_maps, source_model
-from common.shift.settings import Settings
+from common.shift.models import Network, early_maps, linear, logistic_regression, model_key, source_model
+from common.shift.settings import UNKNOWN, Settings
 
 _STATISTICS_IMAGES = 256
 
@@ -25,9 +25,7 @@ class Source:
         self.run, self.domain, self._domains = run, domain, domains
         self._trained = source_model(run, domain, domains)
         self.features = {name: rows.to(run.device) for name, rows in self._trained["features"].items()}
-        classes, width = self._trained["head"]["weight"].shape
-        self.head = nn.Linear(width, classes, device=run.device).requires_grad_(False)
-        self.head.load_state_dict(self._trained["head"])
+        self.head = linear(self._trained["head"], run.device)
 
     @cached_property
     def network(self) -> Network:
@@ -51,7 +49,13 @@ class Source:
 class Task:
     source: Source
     target: Domain
+    mix: str
     draw: Draw
+    head: nn.Linear
+    source_rows: Tensor
+    source_labels: Tensor
+    answers: Tensor  # of all the target's rows, with -1 for a class that the head never saw
+    labels: Mapping[int, int] = field(default_factory=dict)  # that the method got, by row adapted on
 
     @property
     def device(self) -> torch.device:
@@ -63,12 +67,26 @@ class Task:
 
     def features(self) -> tuple[Tensor, Tensor, Tensor]:
         """Of the source, of the rows to adapt on, and of the fresh rows."""
-        found = self.source.features
-        return self.source.training_rows(found), *self.parts(found[self.target.name])
+        return self.source_rows, *self.parts(self.source.features[self.target.name])
 
     def own_network(self) -> Network:
         return copy.deepcopy(self.source.network)
 
 
-Method = Callable[[Task], Sequence[Tensor]]
-"""Gives the logits of the rows that it adapted on, and of the fresh rows."""
+Method = Callable[..., Sequence[Tensor]]
+"""Takes a task and its own options. Gives the logits of the rows that it adapted on, and of the fresh rows."""
+
+
+def task_of(source: Source, target: Domain, mix: str) -> Task:
+    """The unknown mix has a head of its own, which is fitted without some of the classes."""
+    run, domain, head = source.run, source.domain, source.head
+    first = target.training * (target is domain)
+    drawn = draw(target.labels, mix, seed=run.seed, pair=f"{domain.name}→{target.name}", first=first)
+    rows, labels, answers = source.training_rows(source.features), domain.labels[: domain.training], target.labels
+    if mix == UNKNOWN:
+        renamed = hide_classes(head.out_features, seed=run.seed, source=domain.name)
+        known = renamed[labels] >= 0
+        rows, labels, answers = rows[known], renamed[labels[known]], renamed[answers]
+        key = [*model_key(run.settings, domain), renamed.tolist()]
+        head = linear(run.cached(key, lambda _: logistic_regression(rows, labels)), run.device)
+    return Task(source, target, mix, drawn, head, rows, labels, answers)

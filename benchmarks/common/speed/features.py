@@ -15,7 +15,7 @@ import uniform_prior
 from common.data import DataMissing
 from common.data.download import is_offline
 from common.frozen.models import MINILM
-from common.shift.network_peers import ShotSettings, train_shot
+from common.shift.network_baselines import ShotSettings, train_shot
 from common.speed.timing import OURS, Bench, Row, Target, Work
 from uniform_prior import Uniformizer, adapt_head, evaluation
 

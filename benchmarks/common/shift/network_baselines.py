@@ -1,4 +1,4 @@
-"""The peers that change layers below the head: AdaBN, TENT, SHOT and ADDA.
+"""The baselines that change layers below the head: AdaBN, TENT, SHOT and ADDA.
 
 SHOT and ADDA train the layers that the source trained. On frozen features there are none, so they get a linear layer
 that starts as the identity.
@@ -6,7 +6,7 @@ that starts as the identity.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from common.shift.task import Task
 from uniform_prior.adapters.adda import Adda
 
 _TENT_BATCH, _TENT_LR = 200, 1e-3
-_SHOT_BATCH, _SHOT_LR = 64, 1e-2
+_SHOT_BATCH, _SHOT_LR, _SHOT_PARTIAL_THRESHOLD = 64, 1e-2, 10
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class ShotSettings:
     epochs: int = 15
     backbone_lr: float = 1e-3
     label_weight: float = 0.3
+    partial_set: bool = False  # as `--da pda --threshold 10` in object/run.sh
 
 
 _SHOT_FOR_LENET = ShotSettings(epochs=30, backbone_lr=1e-2, label_weight=0.1)  # those of digit/digit.sh
@@ -68,10 +69,10 @@ def tent(task: Task) -> Sequence[Tensor]:
         return torch.cat(online), torch.cat([network(batch.to(task.device)) for batch in _even_batches(fresh)])
 
 
-def shot(task: Task) -> Sequence[Tensor]:
+def shot(task: Task, *, partial_set: bool = False) -> Sequence[Tensor]:
     run, (backbone, _, *parts) = task.source.run, _trainable(task)
-    settings = _SHOT_FOR_LENET if run.settings.backbone == LENET else ShotSettings()
-    model = train_shot(backbone, task.source.head, task.features()[0], parts[0], settings, seed=run.seed)
+    settings = replace(_SHOT_FOR_LENET if run.settings.backbone == LENET else ShotSettings(), partial_set=partial_set)
+    model = train_shot(backbone, task.head, task.source_rows, parts[0], settings, seed=run.seed)
     return [in_batches(model, part, task.device) for part in parts]
 
 
@@ -98,11 +99,13 @@ def train_shot(
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (1 + 10 * (step + 1) / steps) ** -0.75)
     for step in range(steps):
         if step % batches.per_epoch == 0:
-            labels = _pseudo_labels(in_batches(encoder.eval(), inputs, source.device).to(source.device), head)
+            features = in_batches(encoder.eval(), inputs, source.device).to(source.device)
+            labels = _pseudo_labels(features, head, _SHOT_PARTIAL_THRESHOLD if settings.partial_set else 0)
             encoder.train()
         logits = head(encoder(inputs[batches[step]]))
         mix = logits.softmax(1).mean(0)
-        information = entropy(logits).mean() + (mix * (mix + 1e-5).log()).sum()
+        diversity = 0.0 if settings.partial_set else -(mix * (mix + 1e-5).log()).sum()
+        information = entropy(logits).mean() - diversity
         optimizer.zero_grad()
         (information + settings.label_weight * cross_entropy(logits, labels[batches[step]])).backward()
         optimizer.step()
@@ -122,15 +125,16 @@ def adda(task: Task) -> Sequence[Tensor]:
     )
     for step in range(1 if run.dry_run else run.settings.adda_steps):
         adaptation.step(source[of_source[step]], parts[0][of_target[step]])
-    return [in_batches(nn.Sequential(encoder, task.source.head), part, task.device) for part in parts]
+    return [in_batches(nn.Sequential(encoder, task.head), part, task.device) for part in parts]
 
 
 @torch.no_grad()
-def _pseudo_labels(features: Tensor, head: nn.Module) -> Tensor:
-    """Two rounds of class means, by cosine, among the classes that are predicted at all."""
+def _pseudo_labels(features: Tensor, head: nn.Module, threshold: int) -> Tensor:
+    """Two rounds of class means, by cosine, among the classes predicted for over `threshold` rows, or the commonest."""
     members, rows = head(features).softmax(1), normalize(pad(features, (0, 1), value=1.0))
     for _ in range(2):
-        absent = members.argmax(1).bincount(minlength=members.shape[1]) == 0
+        counts = members.argmax(1).bincount(minlength=members.shape[1])
+        absent = (counts <= threshold) & (counts < counts.max())
         labels = (rows @ normalize(members.T @ rows).T).masked_fill(absent, -math.inf).argmax(1)
         members = one_hot(labels, members.shape[1]).to(rows)
     return labels
