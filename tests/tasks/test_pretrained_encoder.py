@@ -54,7 +54,7 @@ def test_training_it_as_a_new_one_harms_a_pretrained_encoder(learned, encoder):
 @pytest.mark.parametrize("steps", [10, 300])
 def test_by_default_it_is_no_worse_after_a_run_of_any_length(learned, encoder, steps):
     assert accuracy(trained(encoder, steps, DIGITS[:1000])) > accuracy(learned) - 0.5
-    assert 0 < (encoder[4].weight - learned[4].weight).norm() < 0.01 * learned[4].weight.norm()
+    assert 0 < (encoder[4].weight - learned[4].weight).norm() < 0.002 * learned[4].weight.norm()
     assert all(map(torch.equal, encoder.buffers(), learned.buffers()))
     assert all(part.training for part in encoder.modules())
 

@@ -1,4 +1,4 @@
-"""The four sets and the three routes. None of these sets served to choose how a pretrained encoder is trained."""
+"""The four sets and the three routes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ _TASK = {
     "cpu": Settings(images=300, encoders=1),
     "paper": Settings(images=800, encoders=5),
 }
-_TUNING = {"smoke": (2, 8), "cpu": (50, 12), "paper": (1500, 64)}  # steps, and images in each
+_TUNING = {"smoke": (2, 8), "cpu": (25, 12), "paper": (1500, 64)}  # steps, and images in each
 
 
 def parts_of(images: data.ImageSet, most: int) -> dict[str, data.ImageSet]:

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_TRAVEL = 0.01  # the rate times the steps, as a share of a typical weight
-_FEWEST_STEPS = 50  # a shorter run gets the rate of one this long, since a few large steps are mostly noise
+# The rate times the steps, as a share of a typical weight. Five times as much cost ResNet-18 seven points on birds.
+_TRAVEL = 0.002
+_FEWEST_STEPS = 25  # a shorter run gets the rate of one this long, since a few large steps are mostly noise
 _STANDARD_ERRORS = 8
 _MOST_UNITS = 256  # of a layer, that are looked at
 

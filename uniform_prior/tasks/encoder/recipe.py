@@ -74,7 +74,7 @@ def train_encoder(
             `Augmentation.for_strokes()` and `Augmentation.for_photos()`. `show_views` draws the result.
         batch_size: Images in a step, on each rank. The encoder sees two views of each.
         lr: The highest learning rate. The default is 5e-3 for a new `ConvEncoder`, and 1e-3 for any other new encoder.
-            For a pretrained one it is so low that the whole run changes the weights by less than 1%.
+            For a pretrained one it is so low that the whole run changes the weights by about 0.1% at most.
         pretrained: Whether the encoder has been trained before. It then keeps its batch-norm statistics, and the
             image size that its library prescribes. By default its weights tell.
         regularizer: A `UniformityRegularizer`. One without a layer gets the features that the loss sees.
