@@ -47,7 +47,7 @@ BENCHMARK = Benchmark(
     ),
     run=run,
     metrics={ACCURACY: "Mean accuracy over the numbers of labels, at each task's best setting (%)"},
-    seeds={"smoke": 1, "cpu": 2, "paper": 10},
+    seeds={"smoke": 1, "cpu": 1, "paper": 10},
     add_arguments=add_arguments,
     tables=summary.tables,
     plot=summary.plot,

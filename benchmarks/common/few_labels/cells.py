@@ -39,7 +39,7 @@ def cells(options: Options, **compared: Any) -> Iterator[Cell]:
         settings = Settings(model=PIXELS, size=(16, 16), tunes=True)
         yield Cell(name="Pixels on USPS", data=read, settings=settings, **compared)
     if sketches := try_loading("PACS", options, lambda root: sets.pacs(root, "sketch")):
-        both = [features.from_images(sketches), weights_of(RESNET_18)]
+        both = (features.from_images(sketches), weights_of(RESNET_18))
         settings = Settings(model=RESNET_18, size=(128, 128), tunes=False)
         yield Cell(name="ResNet-18 on PACS sketches", data=both, settings=settings, **compared)
 
