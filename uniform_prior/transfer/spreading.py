@@ -26,17 +26,19 @@ def spread_on_cpu(rows: Tensor, compression: Tensor, centre: Tensor, matrix: Ten
     """
     # A block stays in the cache, unless the matrix is too large for it anyway. Then more rows share each reading of it.
     size = 128 * max(512 // rows.shape[1], rows.shape[1] // 256)
-    results, lengths = matrix.new_empty(len(rows), matrix.shape[1]), matrix.new_empty(len(rows), 1)
-    scratch, strength = matrix.new_empty(min(size, len(rows)), rows.shape[1]), float(compression)
+    results, work = matrix.new_empty(len(rows), matrix.shape[1]), matrix.new_empty(min(size, len(rows)), rows.shape[1])
+    strength = float(compression)
     with torch.inference_mode():
-        for given, length, result in zip(rows.split(size), lengths.split(size), results.split(size), strict=True):
-            block, work = precise(given), scratch[: len(given)]
+        lengths, scales = matrix.new_empty(2, len(rows), 1)
+        parts = (part.split(size) for part in (rows, lengths, scales, results))
+        for given, length, scale, result in zip(*parts, strict=True):
+            block, work = precise(given), work if given.shape == work.shape else work[: len(given)]
             vector_norm(torch.abs(block, out=work), dim=1, keepdim=True, out=length)
             torch.div(block, torch.add(length, work, alpha=strength, out=work).sqrt_(), out=work)
-            work.addcmul_(vector_norm(work, dim=1, keepdim=True), centre, value=-1)
-            torch.mm(work, matrix, out=result).mul_(vector_norm(result, dim=1, keepdim=True).reciprocal_())
+            work.addcmul_(vector_norm(work, dim=1, keepdim=True, out=scale), centre, value=-1)
+            torch.mm(work, matrix, out=result).mul_(vector_norm(result, dim=1, keepdim=True, out=scale).reciprocal_())
 
-    sound = (lengths > 1 / _SAFE_LENGTH) & (lengths < _SAFE_LENGTH) & results[:, :1].isfinite()
+    sound = (lengths > 1 / _SAFE_LENGTH) & (lengths < _SAFE_LENGTH) & (scales < _SAFE_LENGTH)
     if not sound.all():
         require_finite(rows)
         for numbers in (~sound).nonzero()[:, 0].split(size):

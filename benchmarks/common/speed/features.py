@@ -64,8 +64,10 @@ def uniformizer(bench: Bench) -> Iterator[Row]:
     yield row.add(Target("time at 10× the rows", row.ratio(OURS, tenth), at_most=12))
 
     matrix = torch.randn(width, width, device=bench.device)
-    works = {OURS: partial(fit(features), features), "a matrix product": partial(torch.mm, features, matrix)}
-    yield bench.time(f"Applying a Uniformizer, {count:,}×{width}", works).slowdown("a matrix product", at_most=1.5)
+    for rows in (features[: count // 10], features):  # the larger output gets fresh pages, which slows both alike
+        works = {OURS: partial(fit(features), rows), "a matrix product": partial(torch.mm, rows, matrix)}
+        row = bench.time(f"Applying a Uniformizer, {len(rows):,}×{width}", works)
+        yield row.slowdown("a matrix product", at_most=1.5)
     yield _fitting_many_rows(bench, *((2000, 8) if bench.smoke else (1_000_000, 768)))
 
 
