@@ -21,7 +21,7 @@ PAGE = SCRIPTS.parent / "docs" / "speed.md"
 # Each is a function of that name in a module of common.speed, which is imported only when it runs.
 SECTIONS = {
     **dict.fromkeys(["calls", "steps", "growth"], "regularizer"),
-    **dict.fromkeys(["retrieval", "uniformizer", "adaptation", "embed"], "features"),
+    **dict.fromkeys(["retrieval", "uniformizer", "adaptation", "many_classes", "embed"], "features"),
     "search": "search",
 }
 

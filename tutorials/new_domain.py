@@ -1,8 +1,8 @@
 # %% [markdown]
 # # Adapt a classifier to a new domain
 #
-# A network that learned MNIST meets scikit-learn's coarser digits. We have no labels for them. `adapt_head` corrects
-# the network's last layer from features alone, without training the network again.
+# A network that learned MNIST meets scikit-learn's coarser digits. `adapt_head` corrects the
+# network's last layer from features alone, without training the network again.
 
 # %%
 import matplotlib.pyplot as plt
@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.functional import cross_entropy, interpolate
 
-from uniform_prior import adapt_head, embed
+from uniform_prior import adapt_head, embed, rows_to_label
 
 # %% tags=["parameters"]
 STEPS = 1500
@@ -58,15 +58,28 @@ adapted = adapt_head(head, source, target[~held_out])
 print(adapted.report)
 
 # %% [markdown]
-# ## Tell it the class mix, if you know it
+# ## Label twenty images
 #
-# The report's class shares are far from the truth, which is 10% each. A class that the network now misreads looks just
-# like a class that has become rare. `class_shares="source"` rules that out: it says that the mix has not changed.
-#
-# We try it where that is true, and on digits 0 to 2 alone, where it is false. The control, centring, moves the new
-# features' mean to the old one.
+# A class that the network now misreads looks just like a class that has become rare. A few labels settle that.
+# `rows_to_label` picks the images that tell the most, and the report then estimates how well each head does.
 
-# %% alt="Accuracy of the four methods, on all digits and on digits 0 to 2"
+
+# %%
+def with_twenty_labels(rows, answers):
+    asked = rows_to_label(rows, 20)
+    return adapt_head(head, source, rows, labels={row: answers[row] for row in asked})
+
+
+print(with_twenty_labels(target[~held_out], new_labels[~held_out]).report)
+
+# %% [markdown]
+# ## Compare the options
+#
+# If you know the class mix, you can state it instead: `class_shares="source"` says that it has not changed. We try that
+# where it is true, and on digits 0 to 2 alone, where it is false. The control, centring, moves the new features' mean to
+# the old one.
+
+# %% alt="Accuracy of the five methods, on all digits and on digits 0 to 2"
 scores = {}
 panels = plt.figure(figsize=(8, 2.5), layout="constrained").subplots(1, 2, sharey=True)
 for panel, (case, kept) in zip(
@@ -78,6 +91,7 @@ for panel, (case, kept) in zip(
         "centring": head(test - unlabelled.mean(0) + source.mean(0)),
         "adapt_head": adapt_head(head, source, unlabelled)(test),
         'class_shares="source"': adapt_head(head, source, unlabelled, class_shares="source")(test),
+        "twenty labels": with_twenty_labels(unlabelled, new_labels[kept & ~held_out])(test),
     }
     scores[case] = {
         name: 100 * (each.argmax(1) == new_labels[kept & held_out]).float().mean().item()
@@ -86,10 +100,10 @@ for panel, (case, kept) in zip(
     panel.bar_label(
         panel.barh(list(logits), list(scores[case].values())), fmt="%.1f", label_type="center", color="white"
     )
-    panel.set(title=case, xlabel="Accuracy (%)", xlim=(0, 100), ylim=(3.6, -0.6))
+    panel.set(title=case, xlabel="Accuracy (%)", xlim=(0, 100), ylim=(4.6, -0.6))
 plt.show()
 
 # %% [markdown]
 # With the right mix, the gain is large. With a wrong one, the loss is as large, and centring fails in the same way. The
 # default assumes no mix. Here it gains little, and loses nothing. This is one seed of one pair of domains;
-# [the benchmark](../adapt-head.md#findings) has more.
+# [the benchmark](../shift-benchmark.md#findings) has more.

@@ -95,20 +95,41 @@ def _memory(row: Row, work: str, name: str, *, at_most: float) -> Target:
     return Target(name, (row.timings[work].peak_bytes or 0) / 2**20, "MiB", at_most=at_most)
 
 
-def adaptation(bench: Bench) -> Iterator[Row]:
-    """Gaussian classes after a ReLU, a head that finds the nearest mean, and a target that has moved."""
-    count, width, classes = (1000, 32, 4) if bench.smoke else (100_000, 512, 100)
+def _shifted(bench: Bench, count: int, width: int, classes: int) -> tuple[nn.Linear, Tensor, Tensor]:
+    """A head that finds the nearest mean, Gaussian classes after a ReLU, and a target that has moved."""
     centres = (0.5 * torch.randn(classes, width)).repeat(count // classes, 1)
-    moves = (0, torch.randn(width))
+    moves = (0, 0.5 * torch.randn(width))
     source, target = ((centres + torch.randn(count, width) + move).relu_().to(bench.device) for move in moves)
     means = source.view(-1, classes, width).mean(0)
     head = nn.Linear(width, classes, device=bench.device).requires_grad_(False)
     head.load_state_dict({"weight": means, "bias": -means.square().sum(1) / 2})
+    return head, source, target
+
+
+def _adapt(head: nn.Linear, source: Tensor, target: Tensor, labels: dict[int, int] | None = None) -> None:
+    report = adapt_head(head, source, target, labels=labels).report
+    if report.action != "adapted":
+        raise ValueError(f"The timing needs a head that is adapted. {report}")
+
+
+def many_classes(bench: Bench) -> Iterator[Row]:
+    count, width, classes = (1000, 32, 4) if bench.smoke else (32_000, 512, 1000)
+    head, source, target = _shifted(bench, count, width, classes)
+    works: dict[str, Work] = {
+        OURS: partial(_adapt, head, source, target),
+        "ours, with 20 labels": partial(_adapt, head, source, target, {row: row % classes for row in range(20)}),
+        "the old head": partial(head, target),
+    }
+    row = bench.time(f"adapt_head, {count:,}×{width}, {classes:,} classes", works, rounds=1, memory=True)
+    yield row.slowdown("the old head", at_most=40).add(_memory(row, OURS, "memory", at_most=500 * 10**6 / 2**20))
+
+
+def adaptation(bench: Bench) -> Iterator[Row]:
+    count, width, classes = (1000, 32, 4) if bench.smoke else (100_000, 512, 100)
+    head, source, target = _shifted(bench, count, width, classes)
 
     def ours(size: int = count) -> None:
-        report = adapt_head(head, source[:size], target[:size]).report
-        if report.action != "adapted":
-            raise ValueError(f"The timing needs a head that is adapted. {report}")
+        _adapt(head, source[:size], target[:size])
 
     settings = ShotSettings(epochs=1) if bench.smoke else ShotSettings()
     shot = partial(train_shot, nn.Identity(), head, source, target, settings, seed=0)
