@@ -76,8 +76,8 @@ print(with_twenty_labels(target[~held_out], new_labels[~held_out]).report)
 # ## Compare the options
 #
 # If you know the class mix, you can state it instead: `class_shares="source"` says that it has not changed. We try that
-# where it is true, and on digits 0 to 2 alone, where it is false. The control, centring, moves the new features' mean to
-# the old one.
+# where it is true, and on digits 0 to 2 alone, where it is false. The control, centring, moves the new features' mean
+# to the old one.
 
 # %% alt="Accuracy of the five methods, on all digits and on digits 0 to 2"
 scores = {}
@@ -104,6 +104,6 @@ for panel, (case, kept) in zip(
 plt.show()
 
 # %% [markdown]
-# With the right mix, the gain is large. With a wrong one, the loss is as large, and centring fails in the same way. The
-# default assumes no mix. Here it gains little, and loses nothing. This is one seed of one pair of domains;
-# [the benchmark](../shift-benchmark.md#findings) has more.
+# Twenty labels gain the most in both cases, and more than the report estimated. A true class mix gains much too, but a
+# false one loses, as centring does. With neither, `adapt_head` gains little here and loses nothing. This is one
+# seed of one pair of domains; [the benchmark](../shift-benchmark.md#findings) has more.
