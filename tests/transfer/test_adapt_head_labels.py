@@ -7,7 +7,11 @@ import pandas as pd
 import pytest
 import torch
 from scipy.stats import binomtest
+from sklearn.datasets import load_breast_cancer, load_wine
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 from gaussian_world import CLASSES, EVEN, FEW, World, accuracy, linear
@@ -118,6 +122,32 @@ def test_any_number_of_labels_serves(world, count):
     assert accuracy(new, target, truth) > accuracy(old, target, truth)
 
 
+def test_a_wrong_label_or_two_cannot_discredit_the_head(world):
+    arguments, (target, truth) = (world.head(), world.draw(EVEN)[0]), world.draw(EVEN, shifted=True)
+    new = adapt_head(*arguments, target, labels=labels_of(rows_to_label(target, 2), (truth + 1) % CLASSES))
+    assert accuracy(new, target, truth) > accuracy(adapt_head(*arguments, target), target, truth) - 0.03
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_labels_that_side_with_the_old_head_keep_it(shifted):
+    world = World(gap=2.5)
+    old, (target, _) = world.head(), world.draw(EVEN if shifted else FEW, shifted=shifted)
+    new = adapt_head(old, world.draw(EVEN)[0], target, labels=old(target).argmax(1))
+    assert "did worse" in new.report.reason
+    assert_identical(new(target), old(target).detach())
+
+
+@pytest.mark.parametrize("load", [load_breast_cancer, load_wine])
+@pytest.mark.parametrize("origin", [0, 100])
+def test_a_table_whose_columns_have_their_own_units(load, origin):
+    rows, truth = load(return_X_y=True)
+    source, target = rows[::2], rows[1::2] * (1 + 0.1 * np.random.RandomState(1).randn(rows.shape[1]))
+    source, target = (each + origin * rows.std(0) for each in (source, target))
+    old = make_pipeline(StandardScaler(), LogisticRegression()).fit(source, truth[::2])
+    new = adapt_head(old, source, target)
+    assert (new.predict(target).numpy() == truth[1::2]).mean() >= old.score(target, truth[1::2])
+
+
 def test_a_label_teaches_a_class_that_the_source_lacks(world):
     old, (source, _), (target, truth) = world.head(), world.draw(EVEN), world.draw(EVEN, shifted=True)
     new = with_twenty(old, source[old(source).argmax(1) != 0], target, truth)
@@ -134,7 +164,7 @@ def test_a_label_teaches_a_class_that_the_source_lacks(world):
         ({0: "cat"}, "the class 'cat'"),
         ({0: 0.5}, "one integer"),
         ({torch.tensor(0): 1, torch.tensor(0): 2}, "two classes"),
-        ([0, 1, 2], "dict from row numbers to classes"),
+        ([0, 1, 2], "dict from row numbers"),
     ],
 )
 def test_bad_labels_get_their_cause_and_a_remedy(world, labels, message):

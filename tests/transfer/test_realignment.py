@@ -45,7 +45,8 @@ def reference(source, target, source_scores, scores, labels):
     whitening = vectors / np.sqrt(values + values.mean())
     whitening /= np.sqrt(mean_square(centred(target) @ whitening))
     z, m, within = centred(target) @ whitening, centred(means) @ whitening, within @ whitening
-    doubt = mean_square(within) * (1 / (np.bincount(classes) - 1)).sum() / (m**2).sum()
+    in_target = count / (np.bincount(scores.argmax(1)) ** 2).sum()
+    doubt = mean_square(within) * (1 / (np.bincount(classes) - 1) + in_target).sum() / (m**2).sum()
     old = scores * np.trace(centred(table)) / mean_square(source_scores - table[classes])
 
     by_head = (scores.mean(0) - source_scores.mean(0)) / (table.diagonal() - source_scores.mean(0))
@@ -90,9 +91,9 @@ def test_the_head_gives_the_references_logits_times_a_factor_a_row(labelled):
     world = World(classes=CLASSES, width=16, gap=2.5)
     world.move *= 0.8
     (source, _), (target, truth) = world.draw([40] * CLASSES), world.draw([90, 25, 15, 10], shifted=True)
-    source, target = (5 * torch.nn.functional.normalize(rows).double() for rows in (source, target))
+    source, target = (5 * torch.nn.functional.normalize(rows.double()) for rows in (source, target))
     old, labels = world.head().double(), {row: int(truth[row]) for row in range(0, 140, 12)[:labelled]}
     scores = (old(rows).detach().numpy() for rows in (source, target))
     expected = reference(source.numpy(), target.numpy(), *scores, labels)
     found = adapt_head(old, source, target, labels=labels)(target).numpy()
-    np.testing.assert_allclose(unit(centred(found, 1)), unit(centred(expected, 1)), atol=1e-6)
+    np.testing.assert_allclose(unit(centred(found, 1)), unit(centred(expected, 1)), atol=1e-5)

@@ -2,20 +2,21 @@
 
 import copy
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from uniform_prior._support.autocast import without_autocast
-from uniform_prior.features.rows import as_rows, first_copies, in_blocks, require_finite, unit_length
+from uniform_prior.features.rows import as_rows, first_copies, in_blocks, require_finite
 from uniform_prior.transfer.adapted_head import AdaptedHead
 from uniform_prior.transfer.classifier import best_classes, class_tensors
 from uniform_prior.transfer.decision import Decision, decide
-from uniform_prior.transfer.domains import Sample
 from uniform_prior.transfer.heads import LinearHead, read_head, read_labels, read_shares
 from uniform_prior.transfer.realignment import Correction, Labelled
 from uniform_prior.transfer.report import MIN_CLASS_ROWS, MIN_TARGET_ROWS, UNDECIDED, Outcome
+from uniform_prior.transfer.sampling import Sampling
 
 MAX_WIDTH = 8192
 MAX_SCORES = 2**27  # sampled rows times classes. It holds a few such matrices, of 512 MiB each
@@ -112,17 +113,21 @@ def _decide(
     labelled = labelled[_shuffle(len(labelled.rows))[: limit // 2].sort().values]
     others = usable[~torch.isin(usable, labelled.rows)]
     others = others[_shuffle(len(others))[: limit - len(labelled.rows)]]
-    after = _sample(head, target, torch.cat([others, labelled.rows]), classes)
+    source = source[_some_of_each(of_source, covered, limit // len(classes))]
+    sampling = Sampling(head, classes, source)
+    before, after = sampling.sample(source), sampling.sample(target[torch.cat([others, labelled.rows])])
     distinct = first_copies(in_blocks(after.rows)).unique()
     if len(distinct) < max(MIN_TARGET_ROWS, len(classes) + 1):
         return Decision(Outcome.FEW_TARGET_ROWS), classes, labelled
-    before = _sample(head, source, _some_of_each(of_source, covered, limit // len(classes)), classes)
 
     counts = counts[classes].clamp(min=1).to(head.bias)
     shares = None if given is None else given[classes] / given[classes].sum()
     places = torch.arange(len(others), len(after.rows), device=target.device)
     in_sample = Labelled(places, torch.searchsorted(classes, labelled.classes).to(target.device))
-    return decide(before, counts / counts.sum(), after, distinct, shares, in_sample), classes, labelled
+    decision = decide(before, counts / counts.sum(), after, distinct, shares, in_sample)
+    if (found := decision.correction) is not None and found.weight.numel():
+        decision = replace(decision, correction=replace(found, weight=found.weight * sampling.units))
+    return decision, classes, labelled
 
 
 def _assemble(old: LinearHead, decision: Decision, classes: Tensor, device: torch.device) -> AdaptedHead:
@@ -184,19 +189,6 @@ def _check_features(named: dict[str, Tensor], head: LinearHead) -> None:
 
 def _sample_size(classes: int) -> int:
     return max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_CLASS * classes)
-
-
-def _sample(head: LinearHead, features: Tensor, chosen: Tensor, classes: Tensor) -> Sample:
-    """No row counts as more than twice the median length, or one outlier could outweigh all others."""
-    rows = head.rows(features[chosen])
-    directions = unit_length(rows)
-    lengths = rows.mul_(directions).sum(1, keepdim=True)
-    lengths = lengths.clamp(max=2 * lengths[lengths > 0].median().nan_to_num())
-    scores = rows.new_empty(len(rows), len(classes))
-    size = len(in_blocks(rows, result_width=len(head.classes))[0])
-    for block, result in zip(torch.mul(directions, lengths, out=rows).split(size), scores.split(size), strict=True):
-        result.copy_(head.scores(block)[:, classes])
-    return Sample(directions, lengths, scores.sub_(scores.mean(1, keepdim=True)))
 
 
 def _shuffle(count: int) -> Tensor:

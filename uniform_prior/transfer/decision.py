@@ -31,28 +31,39 @@ def decide(
 ) -> Decision:
     """`distinct` are the target's rows without copies, which would add no evidence of a shift."""
     shift = measure_shift(source, target if len(distinct) == len(target.rows) else target[distinct])
-    if shift.found or len(labelled.rows):
+    count, found = len(labelled.rows), None
+    was_right = target.answers[labelled.rows] == labelled.classes
+    if shift.found or count:
         space = Space(source, target, neighbours=constants.NEIGHBOURS)
         lean = measure_lean(source, target, space) if shares is None else 0.0
-        if len(labelled.rows):
-            labelled = replace(labelled, representative=are_representative(labelled, target, space))
-        if shift.found and lean > constants.LEAN and not (len(labelled.rows) and labelled.representative):
+        labelled = replace(labelled, representative=are_representative(labelled, target, space))
+        if shift.found and lean > constants.LEAN and not labelled.representative:
             return Decision(Outcome.ONE_CLASS, shift.size)
-        adapted = _adapted(Realignment(space, target, source.score_scale, shares, lean), target, labelled)
-        if shift.found:
-            return replace(adapted, shift=shift.size)
-        old, new = (int((each == labelled.classes).sum()) for each in (target.answers[labelled.rows], adapted.held_out))
-        if labelled.representative and Accuracy.of(new, len(labelled.rows)).low > old / len(labelled.rows):
-            return replace(adapted, outcome=Outcome.BETTER_WITH_LABELS, shift=shift.size)
+        found = _adapted(Realignment(space, target, source.score_scale, shares, lean), target, labelled)
+        if not shift.found:
+            right = int((labelled.classes == found.held_out).sum())
+            is_better = labelled.representative and Accuracy.of(right, count).low > was_right.sum() / count
+            found = replace(found, outcome=Outcome.BETTER_WITH_LABELS) if is_better else None
+    found = found or _reweighted(source, source_shares, target, shares, labelled)
 
+    if found.held_out is not None:
+        changes = (found.held_out == labelled.classes).float() - was_right.float()
+        if changes.sum() < -changes.norm():  # by more than a standard error
+            found = Decision(Outcome.WORSE_WITH_LABELS)
+    return replace(found, shift=shift.size, representative=labelled.representative)
+
+
+def _reweighted(
+    source: Sample, source_shares: Tensor, target: Sample, shares: Tensor | None, labelled: Labelled
+) -> Decision:
     mix, outcome = ClassMix(source, source_shares, target), Outcome.NEW_MIX
     if shares is not None and mix.contradicts(shares):
         outcome, shares = Outcome.WRONG_SHARES, None
     elif not mix.differs_from(source_shares) or (shares is not None and torch.allclose(shares, source_shares)):
-        return Decision(Outcome.NO_SHIFT, shift.size, representative=labelled.representative)
+        return Decision(Outcome.NO_SHIFT)
     bias = mix.bias(shares)
     correction = Correction(bias.new_ones(()), bias.new_zeros(len(bias), 0), bias)
-    return Decision(outcome, shift.size, correction, representative=labelled.representative)
+    return Decision(outcome, correction=correction, held_out=(target.scores[labelled.rows] + bias).argmax(1))
 
 
 def _adapted(model: Realignment, target: Sample, labelled: Labelled) -> Decision:
@@ -63,8 +74,8 @@ def _adapted(model: Realignment, target: Sample, labelled: Labelled) -> Decision
     for fold in range(min(_FOLDS, len(folds))):
         rows = target[labelled.rows[folds == fold]]
         held_out[folds == fold] = model.fit(labelled[folds != fold])(rows) * familiarity(rows.scores) / typical
-    if len(held_out) >= _FOLDS and labelled.representative:
+    if labelled.representative:
         scale = (scale_from_labels(held_out, labelled.classes) / constants.TEMPERATURE) ** 0.5  # few labels are noisy
     else:
         scale = scale_from_agreement(correction(some) * familiarity(some.scores) / typical, some.scores)
-    return Decision(Outcome.SHIFT, -1.0, correction * scale, typical, held_out.argmax(1), labelled.representative)
+    return Decision(Outcome.SHIFT, correction=correction * scale, familiarity=typical, held_out=held_out.argmax(1))

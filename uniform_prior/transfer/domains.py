@@ -16,8 +16,8 @@ _NEIGHBOUR_POOL = 2048  # rows that are searched together, so that the time grow
 class Sample:
     """Rows of one domain, with the old head's scores for the classes that can be adapted."""
 
-    rows: Tensor  # at unit length
-    lengths: Tensor  # (rows, 1)
+    rows: Tensor
+    lengths: Tensor  # (rows, 1), by which they were divided
     scores: Tensor  # with a mean of zero in each row
 
     def __getitem__(self, chosen: Tensor | slice) -> "Sample":
@@ -76,8 +76,9 @@ class Space:
         self.variance = (self.gram * self.between).sum() / len(self.rows)
         within = self._whitening.T @ within @ self._whitening
         self.variance_of_a_class = (within * self.between).sum()
-        # The share of the class means' spread that is due to their few rows.
-        error = within.trace() * (source.counts - 1).clamp(min=1).reciprocal().sum()
+        # The share of the class means' spread that is due to their few rows, in the source and in the target.
+        in_target = len(self.rows) / target.counts.square().sum()
+        error = within.trace() * ((source.counts - 1).clamp(min=1).reciprocal() + in_target).sum()
         self.doubt = (error / self.between.trace().clamp(min=1e-30)).clamp(max=1)
 
     def on_features(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

@@ -130,7 +130,8 @@ def read_labels(labels: Any, classes: list[Any], rows: int) -> tuple[Tensor, Ten
         numbers, given = torch.arange(rows, device="cpu"), labels.tolist() if hasattr(labels, "tolist") else labels
     else:
         raise ValueError(
-            "labels must be a dict from row numbers to classes, such as dict(zip(asked, answers)), or one label for "
+            "labels must be a dict from row numbers (positions, not a pandas index) to classes, such as "
+            f" dict(zip(asked, answers)), or one label for "
             f"each of the target's {rows:,} rows, but are {labels!r:.60}."
         )
     positions = dict.fromkeys((None, "", -1, "-1"), NO_LABEL) | {label: place for place, label in enumerate(classes)}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-MIN_TARGET_ROWS, MIN_CLASS_ROWS = 32, 3
+MIN_TARGET_ROWS, MIN_CLASS_ROWS, MIN_LABELS = 32, 3, 10
 _RARE = 0.1  # of an even share
 _Z = 1.96
 
@@ -22,6 +22,7 @@ class Outcome(IntEnum):
     ONE_CLASS = 6
     BETTER_WITH_LABELS = 7
     LABELS_MISSING = 8
+    WORSE_WITH_LABELS = 9
 
 
 UNDECIDED = (Outcome.FEW_TARGET_ROWS, Outcome.FEW_SOURCE_ROWS, Outcome.ONE_CLASS, Outcome.LABELS_MISSING)
@@ -45,9 +46,10 @@ WORDS = {
     Outcome.ONE_CLASS: (
         "unchanged",
         "The domain has shifted, but the head takes the target for mostly one class, and only you can tell whether it "
-        "is right. Label the rows that rows_to_label picks and pass them as labels, or pass class_shares.",
+        "is right. Label twenty rows that rows_to_label picks and pass them as labels, or pass class_shares.",
     ),
     Outcome.BETTER_WITH_LABELS: ("adapted", "The domain has not clearly shifted, but the labels improve on the head."),
+    Outcome.WORSE_WITH_LABELS: ("unchanged", "The target differs, but a new head did worse on the labelled rows."),
     Outcome.LABELS_MISSING: (
         "unchanged",
         "It has learnt from labels, which it would forget if it were adapted without any. Pass labels again, or adapt "
@@ -90,7 +92,7 @@ class Report:
         changed: The share of the target's rows whose prediction changed.
         labels: How many labelled rows it used.
         old_accuracy: The old head's accuracy on the labelled rows, as `(estimate, low, high)` with a 95% interval.
-            It is None without labels, and where the labelled rows are unlike the rest of the target.
+            It is None without labels, and where they are fewer than 10 or unlike the rest of the target.
         new_accuracy: The same for the new head, by cross-validation.
     """
 
@@ -119,7 +121,7 @@ class Report:
     def _accuracies(self) -> str:
         if self.old_accuracy is not None:
             return f"\nAccuracy, from {self.labels:,} labels: {self.old_accuracy} before, {self.new_accuracy} after"
-        unlike = "\nAccuracy: unknown. The labelled rows are unlike the rest, so they also count for less."
+        unlike = "\nAccuracy: unknown. The labelled rows are too few or unlike the rest, so they count for less."
         return unlike if self.labels else ""
 
     def _advice(self) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 from uniform_prior.transfer import realignment as constants
 from uniform_prior.transfer.domains import Sample, Space
 from uniform_prior.transfer.realignment import Labelled, probabilities_
+from uniform_prior.transfer.report import MIN_LABELS
 
 _MIX_ROUNDS = 20
 
@@ -55,11 +56,12 @@ def measure_lean(source: Sample, target: Sample, space: Space) -> float:
 
 
 def are_representative(labelled: Labelled, target: Sample, space: Space) -> bool:
-    """False for rows from one corner of the target, and for rows of which the head is unusually unsure.
+    """False for a handful of rows, rows from one corner of the target, and rows of which the head is unusually unsure.
 
     Where it is wrong on all of them, they may have been picked for that, and any unsureness counts.
     """
-    count = len(labelled.rows)
+    if (count := len(labelled.rows)) < MIN_LABELS:
+        return False
     freedom = float(space.gram.trace() ** 2 / space.gram.square().sum().clamp(min=1e-30))
     lopsided = _beyond_chance(float(space.rows[labelled.rows].mean(0).square().sum()), 1 / count, freedom)
     margins = -target.scores.topk(2).values.diff()[:, 0]
