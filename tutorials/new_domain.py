@@ -65,7 +65,7 @@ print(adapted.report)
 
 
 # %%
-def with_twenty_labels(rows, answers):
+def with_twenty_labels(rows: torch.Tensor, answers: torch.Tensor) -> nn.Module:
     asked = rows_to_label(rows, 20)
     return adapt_head(head, source, rows, labels={row: answers[row] for row in asked})
 

@@ -10,10 +10,10 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import torch
-from common.shift.metrics import measure
 
 import domain_shift
 from common.harness import main
+from common.shift.metrics import measure
 from common.shift.models import domains_of
 from common.shift.settings import LONG_TAIL, ONE_CLASS, QUARTER, SAME, UNKNOWN
 from common.shift.task import Source, task_of

@@ -40,7 +40,7 @@ def decide(
         if shift.found and lean > constants.LEAN and not labelled.representative:
             return Decision(Outcome.ONE_CLASS, shift.size)
         found = _adapted(Realignment(space, target, source.score_scale, shares, lean), target, labelled)
-        if not shift.found:
+        if not shift.found and found.held_out is not None:
             right = int((labelled.classes == found.held_out).sum())
             is_better = labelled.representative and Accuracy.of(right, count).low > was_right.sum() / count
             found = replace(found, outcome=Outcome.BETTER_WITH_LABELS) if is_better else None

@@ -124,6 +124,7 @@ def _as_logits(output: Any, rows: int) -> Tensor:
 
 def read_labels(labels: Any, classes: list[Any], rows: int) -> tuple[Tensor, Tensor]:
     """The numbers of the labelled rows, and the position of each one's class, sorted by class and then by row."""
+    given: Any
     if isinstance(labels, Mapping):
         numbers, given = row_numbers(labels.keys(), rows, "labels"), list(labels.values())
     elif isinstance(labels, Sized) and not isinstance(labels, str) and len(labels) == rows:

@@ -1,6 +1,6 @@
 """The four sets and the three routes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -41,7 +41,7 @@ def _test_classes(name: str, root: Path | None) -> data.Data:
     return data.Data(f"{loaded.label}, test classes", loaded.fingerprint, {"all": loaded["test"]})
 
 
-_SETS = {
+_SETS: dict[str, Callable[[Path | None], data.Data]] = {
     "EuroSAT": sets.eurosat,
     "PACS sketches": partial(sets.pacs, domain="sketch"),
     "Omniglot": partial(_test_classes, "omniglot"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from common.transfer.plain import Constants, uniformized
 
 UNCHANGED = "unchanged"
-_CHANGES = {
+_CHANGES: dict[str, dict[str, Any]] = {
     "no compression": {"compression": 0},
     "compression always": {"long_tail": -torch.inf},
     "all rows in place of neighbours": {"searches": 0},
