@@ -19,7 +19,7 @@ from common.shift.settings import LONG_TAIL, ONE_CLASS, QUARTER, SAME, UNKNOWN
 from common.shift.task import Source, task_of
 from uniform_prior import adapt_head, rows_to_label
 from uniform_prior.evaluation import mean_interval
-from uniform_prior.transfer import adapted_head, decision, domains, realignment
+from uniform_prior.transfer import adapted_head, decision, domains, realignment, sampling
 
 MIXES = (SAME, LONG_TAIL, QUARTER)
 SOLVE = realignment.Realignment._solve
@@ -48,6 +48,7 @@ ABLATIONS = {
     ),
     "PULL = 0": (constant("PULL", 0), MIXES, "", "accuracy"),
     "No neighbours": (patch.object(domains, "_between_neighbours", lambda *_: 0), MIXES, "", "accuracy"),
+    "No unit length": (patch.object(sampling, "_FEW_ANSWERS", -1), MIXES, "", "accuracy"),
     "No estimated mix": (constant("_log_shares", torch.zeros_like), (QUARTER,), "", "accuracy"),
     "ROUNDS = 12": (constant("ROUNDS", 12), MIXES, "", "accuracy"),
     "No LEAN": (constant("LEAN", math.inf), (ONE_CLASS,), "", "accuracy"),
