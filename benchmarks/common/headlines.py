@@ -89,8 +89,7 @@ def draw(lines: Sequence[Headline], path: Path) -> None:
 
 def _new_domain(results: Results) -> Iterator[Headline]:
     for ours, name in ((shift_methods.OURS, "`adapt_head`"), (shift_methods.OURS_CHOSEN, "`adapt_head`, 20 labels")):
-        if not (gains := shift.with_rivals(results, ours)):
-            continue
+        gains = shift.with_rivals(results, ours)
         own = gains.pop(ours)
         tuned, held_out = (shift_scores.means(shift_scores.only(own, held_out=held)) for held in (False, True))
         peers = {method: shift_scores.means(scores) for method, scores in gains.items()}
