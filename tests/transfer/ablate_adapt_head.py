@@ -48,6 +48,12 @@ ABLATIONS = {
     ),
     "PULL = 0": (constant("PULL", 0), MIXES, "", "accuracy"),
     "No neighbours": (patch.object(domains, "_between_neighbours", lambda *_: 0), MIXES, "", "accuracy"),
+    "No neighbours, one class": (
+        patch.object(domains, "_between_neighbours", lambda *_: 0),
+        (ONE_CLASS,),
+        "",
+        "accuracy",
+    ),
     "No unit length": (patch.object(sampling, "_FEW_ANSWERS", -1), MIXES, "", "accuracy"),
     "No estimated mix": (constant("_log_shares", torch.zeros_like), (QUARTER,), "", "accuracy"),
     "ROUNDS = 12": (constant("ROUNDS", 12), MIXES, "", "accuracy"),

@@ -122,6 +122,15 @@ def test_any_number_of_labels_serves(world, count):
     assert accuracy(new, target, truth) > accuracy(old, target, truth)
 
 
+def test_labels_mend_the_confidence_of_a_head_that_needs_no_other_change():
+    world = World(gap=1.2)
+    old, (target, truth) = linear(10 * world.centres, None), world.draw(EVEN)
+    new = adapt_head(old, world.draw(EVEN)[0], target, labels=labels_of(torch.randperm(640)[:60], truth))
+    assert (new.report.action, new.report.changed) == ("reweighted", 0)
+    before, after = (confidence(head, target).mean() - accuracy(head, target, truth) for head in (old, new))
+    assert abs(after) < 0.15 < 0.3 < before
+
+
 def test_a_wrong_label_or_two_cannot_discredit_the_head(world):
     arguments, (target, truth) = (world.head(), world.draw(EVEN)[0]), world.draw(EVEN, shifted=True)
     new = adapt_head(*arguments, target, labels=labels_of(rows_to_label(target, 2), (truth + 1) % CLASSES))
@@ -133,8 +142,7 @@ def test_labels_that_side_with_the_old_head_keep_it(shifted):
     world = World(gap=2.5)
     old, (target, _) = world.head(), world.draw(EVEN if shifted else FEW, shifted=shifted)
     new = adapt_head(old, world.draw(EVEN)[0], target, labels=old(target).argmax(1))
-    assert "did worse" in new.report.reason
-    assert_identical(new(target), old(target).detach())
+    assert (new.report.changed, new.report.new_accuracy.estimate) == (0, 1)
 
 
 @pytest.mark.parametrize("load", [load_breast_cancer, load_wine])

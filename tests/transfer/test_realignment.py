@@ -61,6 +61,7 @@ def reference(source, target, source_scores, scores, labels):
         return logits
     labelled, truth = list(labels), np.eye(CLASSES)[list(labels.values())]
     trust = (((logits[labelled].argmax(1) == truth.argmax(1)).sum() + 1) / (len(labels) + 2)) ** 2
+    trust += (1 - trust) * (truth.sum(0) == 1).sum() / len(labels)
     rows, missed = np.c_[z, np.full(count, LABEL_RIDGE**0.5)], truth - trust * softmax(logits[labelled], 1)
     evidence = trust * logits + PULL * rows @ ridge(rows[labelled], missed, LABEL_RIDGE)
     return solve(z, m, doubt, evidence, evidence, labels)

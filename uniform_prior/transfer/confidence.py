@@ -14,9 +14,9 @@ def familiarity(old_scores: Tensor) -> Tensor:
 
 
 def scale_from_agreement(logits: Tensor, old_scores: Tensor) -> float:
-    """The factor under which the mean confidence is what the two heads, averaged, give to the new answers."""
+    """The factor under which the mean confidence is the geometric mean of both heads' belief in the new answers."""
     answers = logits.argmax(1, keepdim=True)
-    wanted = (probabilities_(logits.clone()) + probabilities_(old_scores.clone())).gather(1, answers).mean() / 2
+    wanted = (probabilities_(logits.clone()) * probabilities_(old_scores.clone())).gather(1, answers).sqrt().mean()
     return _root(lambda scale: probabilities_(scale * logits).amax(1).mean() - wanted)
 
 

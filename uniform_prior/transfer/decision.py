@@ -50,7 +50,21 @@ def decide(
         changes = (found.held_out == labelled.classes).float() - was_right.float()
         if changes.sum() < -changes.norm():  # by more than a standard error
             found = Decision(Outcome.WORSE_WITH_LABELS)
+    if count and labelled.representative and found.familiarity is None:
+        found = _recalibrated(found, target.scores[labelled.rows], labelled.classes)
     return replace(found, shift=shift.size, representative=labelled.representative)
+
+
+def _recalibrated(found: Decision, scores: Tensor, classes: Tensor) -> Decision:
+    """A head that was not adapted keeps its confidence, unless that lies outside the interval of its accuracy."""
+    zeros = torch.zeros_like(scores[0])
+    correction = found.correction or Correction(zeros.new_ones(()), zeros.new_zeros(len(zeros), 0), zeros)
+    logits = scores + correction.bias
+    accuracy = Accuracy.of(int((logits.argmax(1) == classes).sum()), len(classes))
+    if accuracy.low <= logits.softmax(1).amax(1).mean().clamp(max=1) <= accuracy.high:
+        return found
+    outcome = Outcome.RECALIBRATED if found.correction is None else found.outcome
+    return replace(found, outcome=outcome, correction=correction * scale_from_labels(logits, classes))
 
 
 def _reweighted(

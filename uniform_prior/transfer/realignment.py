@@ -11,8 +11,9 @@ classes, and the model minimises
 - v is a ridge regression of q on the rows, so rows that are alike come to agree.
 - e is the other evidence. Without labels it is 2d times the old head's log-probabilities, where d is the share of the
   class means' spread that is sampling noise, and the two terms before it count 1 - d times.
-- With labels, e is t times the logits that it would give without them, where t is the square of their accuracy on the
-  labelled rows, plus PULL times a ridge regression of what t times their probabilities miss of the labels.
+- With labels, e is t times the logits that it would give without them, plus PULL times a ridge regression of what t
+  times their probabilities miss of the labels. t is the square of their accuracy on the labelled rows, raised towards 1
+  by the share of rows whose class has no label.
 
 Each round solves for π, c, δ, σ and v, and then for q. Labelled rows keep their class. The result is linear in z.
 """
@@ -133,6 +134,8 @@ class Realignment:
     def _evidence(self, labelled: Labelled) -> _Term:
         scores = self._logits(self._without_labels, labelled.rows)
         trust = (((scores.argmax(1) == labelled.classes).sum().to(scores) + 1) / (len(scores) + 2)) ** 2
+        # Good and Turing's share of rows whose class has no label. For those, the earlier answers are all there is.
+        trust = trust + (1 - trust) * (labelled.classes.bincount() == 1).sum() / len(scores)
         ridge, constant = LABEL_RIDGE, LABEL_RIDGE**0.5
         if not labelled.representative:  # then they cannot discredit the head, and tell nothing of the class mix
             trust, ridge, constant = torch.ones_like(trust), 1.0, 0.0

@@ -23,6 +23,7 @@ class Outcome(IntEnum):
     BETTER_WITH_LABELS = 7
     LABELS_MISSING = 8
     WORSE_WITH_LABELS = 9
+    RECALIBRATED = 10
 
 
 UNDECIDED = (Outcome.FEW_TARGET_ROWS, Outcome.FEW_SOURCE_ROWS, Outcome.ONE_CLASS, Outcome.LABELS_MISSING)
@@ -49,6 +50,7 @@ WORDS = {
         "is right. Label twenty rows that rows_to_label picks and pass them as labels, or pass class_shares.",
     ),
     Outcome.BETTER_WITH_LABELS: ("adapted", "The domain has not clearly shifted, but the labels improve on the head."),
+    Outcome.RECALIBRATED: ("reweighted", "The labels contradict its confidence, so its logits were scaled."),
     Outcome.WORSE_WITH_LABELS: ("unchanged", "The target differs, but a new head did worse on the labelled rows."),
     Outcome.LABELS_MISSING: (
         "unchanged",
@@ -84,7 +86,7 @@ class Report:
     """What `adapt_head` found and did.
 
     Attributes:
-        action: `"unchanged"`, `"reweighted"` for a new bias a class, or `"adapted"`.
+        action: `"unchanged"`, `"reweighted"` for a new bias a class or a new scale, or `"adapted"`.
         reason: Why, in words.
         shift: How far the target has moved, as a share of the distance between a source row and its class's mean.
             A change of the class mix does not count. It is NaN if there were too few rows to measure it.
