@@ -29,7 +29,7 @@ assert sum(right) / len(right) > (0.9 if PRETRAINED else 0.5)
     "new_domain": """
 right, wrong = scores["all digits"], scores["only 0 to 2"]
 assert right['class_shares="source"'] > right["old head"] + 10
-assert wrong["centring"] < wrong["old head"] - 10
+assert wrong['class_shares="source"'] < wrong["twenty labels"] - 10
 assert all(each["twenty labels"] > each["old head"] + 5 for each in scores.values())
 """,
     "regularize": """

@@ -81,6 +81,7 @@ def test_shares_that_unshifted_rows_contradict_are_set_aside(world):
     assert accuracy(new, target, labels) >= accuracy(old, target, labels)
 
 
+@pytest.mark.filterwarnings("ignore:adapt_head")
 def test_the_report_tells_what_happened(case, world):
     old, source, target = case
     new, further = adapt_head(*case), adapt_head(old, source, target + world.move)
