@@ -69,21 +69,21 @@ nav:
       - train-encoder.md
       - image-files.md
       - extending.md
-      - Your training loop:
-          - hosts.md
-          - hosts/generic.md
-          - hosts/timm.md
-          - hosts/metric_learning.md
-          - hosts/lightning.md
-          - hosts/accelerate.md
-          - hosts/transformers.md
-          - hosts/sentence_transformers.md
-          - hosts/peft.md
-          - hosts/sklearn.md
-          - hosts/torchmeta.md
-          - hosts/episodic_loaders.md
-          - hosts/adda.md
-          - hosts/distributed.md
+      - Integrations:
+          - integrations.md
+          - integrations/generic.md
+          - integrations/timm.md
+          - integrations/metric_learning.md
+          - integrations/lightning.md
+          - integrations/accelerate.md
+          - integrations/transformers.md
+          - integrations/sentence_transformers.md
+          - integrations/peft.md
+          - integrations/sklearn.md
+          - integrations/torchmeta.md
+          - integrations/episodic_loaders.md
+          - integrations/adda.md
+          - integrations/distributed.md
   - Methods:
       - methods.md
       - divergent-search.md

@@ -67,7 +67,7 @@ def test_no_import_closes_a_cycle(folder):
 
 def is_public(name):
     page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    adapters = {f"uniform_prior.adapters.{host}" for host in re.findall(r"\[`(\w+)`\]\(hosts/", page)}
+    adapters = {f"uniform_prior.adapters.{host}" for host in re.findall(r"\[`(\w+)`\]\(integrations/", page)}
     modules = {*re.findall(r"^## `(.*)`", page, re.MULTILINE), *adapters}
     module, _, last = name.rpartition(".")
     return name in modules or (module in modules and last in getattr(import_module(module), "__all__", ()))

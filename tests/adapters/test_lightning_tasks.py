@@ -31,7 +31,7 @@ class Learner(lightning.LightningModule):
 
 def fit(confusers, workers, checkpoint=None, **options):
     manual = {}
-    exec(code_blocks(ROOT / "docs/hosts/lightning.md", "python")[-1], manual)
+    exec(code_blocks(ROOT / "docs/integrations/lightning.md", "python")[-1], manual)
     model = Learner()
     tasks = DivergentTaskSampler(images(), model.net, ways=3, num_tasks=6, strategy=AugmentedViews(confusers=confusers))
     data = manual["Episodes"](tasks)

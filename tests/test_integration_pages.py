@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, code_blocks
 from torchmeta_support import write_torchmeta_folders
 
-HOSTS = ROOT / "docs" / "hosts"
+PAGES = ROOT / "docs" / "integrations"
 INCLUDE = re.compile(r'--8<-- "(integrations/\w+\.py)(?::(\w+))?"\n')
 
 
@@ -52,7 +52,7 @@ EXECUTED = {
 }
 
 
-@pytest.mark.parametrize("page", sorted(HOSTS.rglob("*.md")), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted(PAGES.rglob("*.md")), ids=lambda page: page.name)
 def test_each_python_block_is_included_from_a_program_or_executed(page):
     text, blocks = page.read_text(encoding="utf-8"), code_blocks(page, "python")
     fences = re.findall(r"^[ >]*(?:```|~~~).*", text, re.MULTILINE)
@@ -60,7 +60,7 @@ def test_each_python_block_is_included_from_a_program_or_executed(page):
     for block in blocks:
         if not (include := INCLUDE.fullmatch(block)):
             assert "8<" not in block, "an include is one line, alone in its block"
-            assert page.relative_to(HOSTS).as_posix() in EXECUTED, f"nothing runs this block:\n{block}"
+            assert page.relative_to(PAGES).as_posix() in EXECUTED, f"nothing runs this block:\n{block}"
             continue
         program, section = include.groups()
         source = (ROOT / program).read_text(encoding="utf-8")
@@ -74,7 +74,7 @@ def test_the_literal_blocks_run(page, tmp_path, monkeypatch):
     if page == "torchmeta.md":
         write_torchmeta_folders(tmp_path / "data")
     names = {}
-    for block in code_blocks(HOSTS / page, "python"):
+    for block in code_blocks(PAGES / page, "python"):
         if not INCLUDE.fullmatch(block):
             exec(block, names)
     EXECUTED[page](names)
