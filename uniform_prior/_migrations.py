@@ -143,3 +143,8 @@ def upgrade_adapted_head(state: dict[str, Any], prefix: str = "") -> dict[str, A
         "right": version.new_empty(0),
     }
     return {renamed.get(key, key): value for key, value in state.items()} | {prefix + key: added[key] for key in added}
+
+
+def signed_roots(directions: Tensor) -> Tensor:
+    """What the correction of an `AdaptedHead` took up to format 2, from features of unit length."""
+    return torch.nn.functional.normalize(directions * (directions.abs() + 1e-6).rsqrt())

@@ -47,9 +47,9 @@ ABLATIONS = {
         "accuracy",
     ),
     "PULL = 0": (constant("PULL", 0), MIXES, "", "accuracy"),
-    "No neighbours": (patch.object(domains, "_between_neighbours", lambda *_: 0), MIXES, "", "accuracy"),
+    "No neighbours": (patch.object(domains, "between_neighbours", lambda *_: 0), MIXES, "", "accuracy"),
     "No neighbours, one class": (
-        patch.object(domains, "_between_neighbours", lambda *_: 0),
+        patch.object(domains, "between_neighbours", lambda *_: 0),
         (ONE_CLASS,),
         "",
         "accuracy",

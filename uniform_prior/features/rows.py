@@ -81,6 +81,12 @@ def unit_length(rows: Tensor) -> Tensor:
     return rows / lengths.where(lengths > 0, 1)
 
 
+def probabilities_(logits: Tensor) -> Tensor:
+    """A softmax in place. The floor keeps out denormal numbers, which make a CPU many times slower."""
+    logits.sub_(logits.amax(1, keepdim=True)).clamp_(min=-30).exp_()
+    return logits.div_(logits.sum(1, keepdim=True))
+
+
 def closeness_to(means: Tensor) -> Callable[[Tensor], Tensor]:
     """For means (..., classes, width): scores of rows that are highest for the nearest mean, in any units."""
     centre = means.mean(-2, keepdim=True)

@@ -115,7 +115,7 @@ def _decide(
     others = others[_shuffle(len(others))[: limit - len(labelled.rows)]]
     source = source[_some_of_each(of_source, covered, limit // len(classes))]
     sampling = Sampling(head, classes, source)
-    before, after = sampling.sample(source), sampling.sample(target[torch.cat([others, labelled.rows])])
+    before, after = sampling.source, sampling.sample(target[torch.cat([others, labelled.rows])])
     distinct = first_copies(in_blocks(after.rows)).unique()
     if len(distinct) < max(MIN_TARGET_ROWS, len(classes) + 1):
         return Decision(Outcome.FEW_TARGET_ROWS), classes, labelled

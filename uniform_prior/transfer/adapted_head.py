@@ -7,12 +7,11 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from uniform_prior._migrations import upgrade_adapted_head
+from uniform_prior._migrations import signed_roots, upgrade_adapted_head
 from uniform_prior._support.autocast import without_autocast
-from uniform_prior.features.rows import precise
+from uniform_prior.features.rows import precise, unit_length
 from uniform_prior.transfer.classifier import FittedClassifier
 from uniform_prior.transfer.confidence import familiarity
-from uniform_prior.transfer.domains import compressed
 from uniform_prior.transfer.linear_map import per_class
 from uniform_prior.transfer.placeholders import placeholder_keys, set_placeholders
 from uniform_prior.transfer.plain_linear import fit_linear
@@ -94,7 +93,8 @@ class AdaptedHead(FittedClassifier):
             old = logits.index_select(1, adapted)
             new = self.scale.to(rows) * old + self.correction_bias.to(rows)
             if self.correction.numel():
-                new = new + linear(compressed(rows) if self.compressed.numel() else rows, self.correction.to(rows))
+                inputs = signed_roots(unit_length(rows)) if self.compressed.numel() else rows
+                new = new + linear(inputs, self.correction.to(rows))
             if by_familiarity and self.familiarity.numel():
                 new = new * familiarity(per_class(old)) / self.familiarity.to(rows)
             if self.adapted.numel() == self.old_bias.numel():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from uniform_prior.transfer.realignment import probabilities_
+from uniform_prior.features.rows import probabilities_
 
 
 def familiarity(old_scores: Tensor) -> Tensor:

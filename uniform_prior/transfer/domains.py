@@ -6,8 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from uniform_prior.features.rows import unit_length
-from uniform_prior.transfer.neighbours import nearest_rows
+from uniform_prior.transfer.neighbours import between_neighbours
 
 _NEIGHBOUR_POOL = 2048  # rows that are searched together, so that the time grows only as the rows do
 
@@ -31,23 +30,32 @@ class Sample:
     def counts(self) -> Tensor:
         return self.answers.bincount(minlength=self.scores.shape[1]).to(self.scores)
 
-    def class_means(self, values: Tensor) -> Tensor:
-        """A class without rows gets the mean of all."""
-        mean = values.mean(0)
-        sums = values.new_zeros(len(self.counts), values.shape[1]).index_add_(0, self.answers, values)
-        return (sums / self.counts.clamp(min=1)[:, None]).where(self.counts[:, None] > 0, mean)
+    @cached_property
+    def means(self) -> Tensor:
+        return self._class_means(self.rows)
 
-    def within_classes(self, values: Tensor) -> Tensor:
-        return self.class_means(values)[self.answers].neg_().add_(values)
+    @cached_property
+    def mean_scores(self) -> Tensor:
+        return self._class_means(self.scores)
+
+    def residuals(self) -> Tensor:
+        """Not cached, since they are as large as the rows."""
+        return self.means[self.answers].neg_().add_(self.rows)
 
     @cached_property
     def score_scale(self) -> Tensor:
         """The factor that turns scores into log-probabilities. A `NearestMean`'s own scale follows the units."""
-        means = self.class_means(self.scores)
+        means = self.mean_scores
         # Calibrated scores of Gaussian classes vary within a class by as much as their class means differ.
         gap = (means - means.mean(0)).diagonal().sum()
-        variance = self.within_classes(self.scores).square_().sum(1).mean()
+        variance = means[self.answers].sub_(self.scores).square_().sum(1).mean()
         return gap / variance.clamp(min=1e-3 * gap**2 / len(means))
+
+    def _class_means(self, values: Tensor) -> Tensor:
+        """A class without rows gets the mean of all."""
+        mean = values.mean(0)
+        sums = values.new_zeros(len(self.counts), values.shape[1]).index_add_(0, self.answers, values)
+        return (sums / self.counts.clamp(min=1)[:, None]).where(self.counts[:, None] > 0, mean)
 
 
 class Space:
@@ -59,17 +67,17 @@ class Space:
 
     def __init__(self, source: Sample, target: Sample, *, neighbours: int) -> None:
         self._target, self._centre = target, target.rows.mean(0)
-        spread, centred = source.within_classes(source.rows), target.rows - self._centre
+        spread, centred = source.residuals(), target.rows - self._centre
         within = spread.T @ spread / len(spread)
-        noise = within + _between_neighbours(centred, neighbours)
+        pools = centred.tensor_split(-(-len(centred) // _NEIGHBOUR_POOL))
+        noise = sum((between_neighbours(pool, neighbours) / len(pools) for pool in pools), start=within)
         noise.diagonal().add_(noise.diagonal().mean() + 1e-12)
         self._whitening = inverse_root(noise)
         self.rows = centred @ self._whitening
         length = self.rows.square().sum(1).mean().sqrt().clamp(min=1e-12)
         self.rows /= length
         self._whitening /= length
-        means = source.class_means(source.rows)
-        self.means = (means - means.mean(0)) @ self._whitening
+        self.means = (source.means - source.means.mean(0)) @ self._whitening
         self.offset = (self._centre - source.rows.mean(0)) @ self._whitening
         self.gram, self.between = self.rows.T @ self.rows, self.means.T @ self.means
         # Both variances are along the directions that part the source's classes.
@@ -95,23 +103,8 @@ class Space:
         return (weight + slope * self._centre.outer(bias)).T / unit, bias * (1 - slope * along.mean())
 
 
-def _between_neighbours(centred: Tensor, count: int) -> Tensor:
-    covariance = centred.new_zeros(centred.shape[1], centred.shape[1])
-    for rows in centred.tensor_split(-(-len(centred) // _NEIGHBOUR_POOL)):
-        for others in nearest_rows(rows, count).T:
-            differences = rows - rows[others]
-            covariance.addmm_(differences.T, differences)
-    return covariance / (2 * count * len(centred))
-
-
 def inverse_root(matrix: Tensor) -> Tensor:
     """`root @ root.T` is the inverse. Not every device can factorize, so the CPU does."""
     factor = torch.linalg.cholesky(matrix.cpu(), upper=True)
     identity = torch.eye(len(factor), dtype=factor.dtype, device="cpu")
     return torch.linalg.solve_triangular(factor, identity, upper=True).to(matrix.device)
-
-
-def compressed(rows: Tensor) -> Tensor:
-    """The signed square root at unit length, on which the heads of release 0.2 were fitted."""
-    rows = unit_length(rows)
-    return unit_length(rows * (rows.abs() + 1e-6).rsqrt())

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
+from uniform_prior.features.rows import probabilities_
 from uniform_prior.transfer.neighbours import nearest_rows
 from uniform_prior.transfer.self_training import SelfTraining
 
@@ -79,7 +80,7 @@ def _minimise(points: Tensor, targets: Tensor, start: Tensor, penalty: float) ->
 
     def loss() -> Tensor:
         log_chances, moved = (points @ weights).log_softmax(1), weights - start
-        weights.grad = points.T @ (importance * (log_chances.clamp(min=-30).exp() - targets)) + penalty * moved
+        weights.grad = points.T @ (importance * (probabilities_(log_chances.clone()) - targets)) + penalty * moved
         return penalty / 2 * moved.square().sum() - (importance * targets * log_chances).sum()
 
     settings = {"max_iter": 200, "history_size": 5, "tolerance_grad": 1e-3, "tolerance_change": 1e-5}

@@ -21,6 +21,16 @@ def nearest_rows(rows: Tensor, count: int) -> Tensor:
     return torch.cat(found)
 
 
+def between_neighbours(rows: Tensor, count: int, *, searched: Tensor | None = None) -> Tensor:
+    """Half the covariance of the differences between neighbours, which may be `searched` for in another space."""
+    neighbours = nearest_rows(rows if searched is None else searched, count)
+    covariance = rows.new_zeros(rows.shape[1], rows.shape[1])
+    for others in neighbours.T:
+        differences = rows[: len(others)] - rows[others]
+        covariance.addmm_(differences.T, differences)
+    return covariance.div_(2 * neighbours.numel())
+
+
 def distinct_rows(points: Tensor) -> Tensor:
     """A mask, on the CPU, without the rows that nearly repeat an earlier one.
 

@@ -25,6 +25,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, one_hot, pad
 
+from uniform_prior.features.rows import probabilities_
 from uniform_prior.transfer.domains import Sample, Space, inverse_root
 
 PULL = 24.0  # the weight of the target's own rows and labels, against the source's classes
@@ -145,12 +146,6 @@ class Realignment:
         weight = PULL * root @ (root.T @ (rows.T @ (missed - missed.mean(1, keepdim=True))))
         before = _Term(*(trust * part for part in self._without_labels))
         return _Term(before.scale, before.weight + weight[:-1], before.bias + constant * weight[-1])
-
-
-def probabilities_(logits: Tensor) -> Tensor:
-    """A softmax in place. The floor keeps out denormal numbers, which make a CPU many times slower."""
-    logits.sub_(logits.amax(1, keepdim=True)).clamp_(min=-30).exp_()
-    return logits.div_(logits.sum(1, keepdim=True))
 
 
 def _log_shares(mix: Tensor) -> Tensor:

@@ -24,14 +24,18 @@ class Sampling:
         has_units = (weights * unit_length(spreads)).square().sum() * len(spreads) < _SMALL_VARIANCE
         if has_units:
             self.units = spreads.reciprocal().where(spreads > 0, 0)
+            rows = self._without_outliers(source)  # now in these units
         lengths = _lengths(rows)
-        evened = rows * (lengths.median() / lengths).nan_to_num(0, 0)
-        changed = self._scores(evened).argmax(1) != self._scores(rows).argmax(1)
-        self._keeps_lengths = bool(has_units or changed.float().mean() > _FEW_ANSWERS)
+        answers_if_even = self._scores(rows * (lengths.median() / lengths).nan_to_num(0, 0)).argmax(1)
+        scores = self._scores(rows)
+        self._keeps_lengths = bool(has_units or (answers_if_even != scores.argmax(1)).float().mean() > _FEW_ANSWERS)
+        self.source = self._scaled(rows, scores)
 
     def sample(self, features: Tensor) -> Sample:
         rows = self._without_outliers(features)
-        scores = self._scores(rows)
+        return self._scaled(rows, self._scores(rows))
+
+    def _scaled(self, rows: Tensor, scores: Tensor) -> Sample:
         lengths = torch.ones_like(rows[:, :1]) if self._keeps_lengths else _lengths(rows)
         rows.mul_(self.units).div_(lengths.where(lengths > 0, 1))
         return Sample(rows, lengths, scores.sub_(scores.mean(1, keepdim=True)))

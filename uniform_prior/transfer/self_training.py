@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from uniform_prior.features.rows import probabilities_
+
 # Chosen on the tuning cases of benchmarks/few_labels.py. docs/few-shot.md has the ablation.
 ROUNDS = 8
 RIDGE = 6.0  # in mean eigenvalues of the rows' second moments
@@ -26,7 +28,7 @@ class SelfTraining:
         weights = self._standardised(self.regression[:, : self.labelled] @ targets)
         for _ in range(ROUNDS):
             scores = pad(self.points[self.labelled :] @ weights, (0, 1), value=NO_CLASS)
-            votes = (SHARPNESS * scores).log_softmax(1)[:, :-1].clamp_(min=-30).exp_()  # denormal numbers are slow
+            votes = probabilities_(SHARPNESS * scores)[:, :-1]
             weights = self._standardised(self.regression @ torch.cat([targets, votes]))
         scores = self.points @ (self.regression[:, self.labelled :] @ votes)
         return _typicality(scores, targets, votes) ** DOUBT * weights

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from uniform_prior.features.rows import probabilities_
 from uniform_prior.transfer import realignment as constants
 from uniform_prior.transfer.domains import Sample, Space
-from uniform_prior.transfer.realignment import Labelled, probabilities_
+from uniform_prior.transfer.realignment import Labelled
 from uniform_prior.transfer.report import MIN_LABELS
 
 _MIX_ROUNDS = 20
@@ -25,7 +26,7 @@ def measure_shift(source: Sample, target: Sample) -> Shift:
 
     Rows of unknown classes move the mean too, but they leave the other rows where they were.
     """
-    means, spread = source.class_means(source.rows), source.within_classes(source.rows)
+    means, spread = source.means, source.residuals()
     # With about as many classes as features no direction would be left, so at most half are given up.
     directions = torch.linalg.svd((means - means.mean(0)).cpu(), full_matrices=False).Vh
     directions = directions[: min(len(means) - 1, means.shape[1] // 2)].to(means.device)
@@ -47,7 +48,7 @@ def measure_lean(source: Sample, target: Sample, space: Space) -> float:
     result is divided by their spread, in units of a source class's, and is 0 once that is nearer to the whole source's.
     """
     zero = source.scores.mean(0)
-    by_head = (target.scores.mean(0) - zero) / (source.class_means(source.scores).diagonal() - zero).clamp(min=1e-30)
+    by_head = (target.scores.mean(0) - zero) / (source.mean_scores.diagonal() - zero).clamp(min=1e-30)
     by_means = space.means @ space.offset / space.means.square().sum(1).clamp(min=1e-30)
     lean = (by_head.max() + by_means.max()).clamp(min=0) / 2
     between_classes = (space.between.square().sum() / len(space.means)).clamp(min=1e-30)

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from uniform_prior._support.labels import NO_LABEL
-from uniform_prior.transfer.neighbours import nearest_rows
+from uniform_prior.transfer.neighbours import between_neighbours
 
 _NEIGHBOURS = 5  # k
 _RIDGE = 8.0  # c. The further apart neighbours lie, the more their differences are those between classes
@@ -73,8 +73,8 @@ def _matrix(centred: Tensor, labels: Tensor | None, width: int | None, *, column
 
     signal = centred.T @ centred / len(centred)
     # Neighbours are found twice, since those of whitened rows are more often of the same class.
-    noise = _between_neighbours(centred, centred)
-    noise = _between_neighbours(centred, centred @ whitening_of(noise, 1)[0])
+    noise = between_neighbours(centred, _NEIGHBOURS)
+    noise = between_neighbours(centred, _NEIGHBOURS, searched=centred @ whitening_of(noise, 1)[0])
     ridge, trust, count = (_RIDGE * (noise.trace() / signal.trace()) ** 2).clamp(min=1), 0.0, 1
     if labels is not None and (classes := _class_covariances(centred, labels)):
         within, between, trust, count = classes
@@ -89,15 +89,6 @@ def _weights(ratios: Tensor, trust: float, classes: int) -> Tensor:
     """Of Eq. 4, scaled to be 1 without signal. With labels they level off, so that no class drowns the others."""
     share_of_signal = (1 + ratios * classes**0.5 / _LEAST_SIGNAL) / (1 + ratios / _FULL_SIGNAL)
     return (1 + ratios) ** (_STRETCH * (1 - trust)) * share_of_signal ** (trust / 2)
-
-
-def _between_neighbours(centred: Tensor, searched: Tensor) -> Tensor:
-    neighbours = nearest_rows(searched, _NEIGHBOURS)
-    covariance = centred.new_zeros(centred.shape[1], centred.shape[1])
-    for others in neighbours.T:
-        differences = centred[: len(others)] - centred[others]
-        covariance.addmm_(differences.T, differences)
-    return covariance.div_(2 * neighbours.numel())
 
 
 def _class_covariances(centred: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, float, int] | None:
