@@ -97,7 +97,6 @@ nav:
       - shift-benchmark.md
       - dml-benchmarks.md
       - meta-benchmarks.md
-      - speed.md
       - benchmarks.md
       - data.md
   - Reference:

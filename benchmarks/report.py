@@ -10,6 +10,7 @@ from common.harness import Benchmark, Results
 from common.harness.pages import page
 from common.harness.summary import Answer, answers
 from common.headlines import Headline, draw, headline_table, headlines
+from common.speed.page import page as speed_page
 
 SCRIPTS = Path(__file__).resolve().parent
 RESULTS = SCRIPTS / "results"
@@ -49,6 +50,9 @@ def pages(benchmarks: Sequence[Benchmark], folder: Path, overview: Path) -> dict
         for answer in (found := answers(each, scales)):
             papers.setdefault(each.paper_title, []).append((answer, link))
         others += [] if found else [f"- [{each.title}]({link})"]
+
+    texts[home / "speed.md"] = speed_page(folder)
+    others.append(f"- [Speed]({home.name}/speed.md)")
 
     parts = [INTRODUCTION]
     for title, rows in sorted(papers.items(), reverse=True):

@@ -1,4 +1,4 @@
-"""Times our code beside plain PyTorch and other libraries, and judges its targets. docs/speed.md has the method."""
+"""Times our code beside plain PyTorch and other libraries. docs/results/speed.md has the method."""
 
 import argparse
 import sys
@@ -11,12 +11,8 @@ import torch
 
 from common.data import DataMissing
 from common.harness.environment import hardware, versions
-from common.speed import results
+from common.speed import page, results
 from common.speed.timing import Bench
-
-SCRIPTS = Path(__file__).resolve().parent
-RESULTS = SCRIPTS / "results"
-PAGE = SCRIPTS.parent / "docs" / "speed.md"
 
 # Each is a function of that name in a module of common.speed, which is imported only when it runs.
 SECTIONS = {
@@ -28,10 +24,6 @@ SECTIONS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(argv)
-    if options.page:
-        PAGE.write_text(results.with_tables(PAGE.read_text(encoding="utf-8"), RESULTS), encoding="utf-8")
-        print(f"Wrote {PAGE}")
-        return
     if options.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda needs a GPU, and torch finds none. Use --device cpu.")
     if options.device == "cuda" and options.cpu_time:
@@ -55,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 raise
             print(f"Leaving out {name}. {error}")
         results.store(path, measured)
-    print(results.describe(measured))
+    print(page.for_terminal(measured))
     if bench.smoke:
         print("\nThe smoke scale only shows that the code runs. Its figures mean nothing.")
     print(f"\nWrote {path}")
@@ -68,7 +60,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--scale", choices=("smoke", "full"), default="full", help="smoke only shows that it runs")
     parser.add_argument("--out", type=Path, default=Path("runs"), help="the folder for speed.DEVICE.json")
     parser.add_argument("--cpu-time", action="store_true", help="count this process's CPU time, on a busy machine")
-    parser.add_argument("--page", action="store_true", help="only write docs/speed.md's tables from benchmarks/results")
     return parser
 
 

@@ -65,7 +65,7 @@ def test_committed_results_hold_no_paths_and_come_from_the_current_revision():
 
 
 def test_a_page_opens_with_the_verdict_and_names_its_method(published):
-    page, overview = report.pages([BENCHMARK], published, published.parent / "results.md").values()
+    page, _, overview = report.pages([BENCHMARK], published, published.parent / "results.md").values()
     assert page.split("\n\n")[1].startswith("Table 1. Does decay matter? ")
     assert re.search(r"\*\*.* small runs.*\*\*.*`python benchmarks/toy_benchmark.py --scale cpu --steps 5`", overview)
     command = "python benchmarks/toy_benchmark.py --scale cpu --device cpu --steps 5 --seeds 3 --only slow: fast:"
@@ -78,7 +78,7 @@ def test_a_page_opens_with_the_verdict_and_names_its_method(published):
 
 
 def test_a_script_without_results_says_so(tmp_path):
-    page, overview = report.pages([BENCHMARK], tmp_path, tmp_path / "results.md").values()
+    page, _, overview = report.pages([BENCHMARK], tmp_path, tmp_path / "results.md").values()
     assert "No results are published." in page
     assert "This has not been run." in overview
 

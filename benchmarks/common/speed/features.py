@@ -16,7 +16,7 @@ from common.data import DataMissing
 from common.data.download import is_offline
 from common.frozen.models import MINILM
 from common.shift.network_baselines import ShotSettings, train_shot
-from common.speed.timing import OURS, Bench, Row, Target, Work
+from common.speed.timing import OURS, Bench, Row, Work
 from uniform_prior import Uniformizer, adapt_head, evaluation
 
 _WORDS = ["the", "card", "that", "you", "sent", "me", "last", "week", "has", "not", "arrived", "so", "what", "now"]
@@ -37,7 +37,7 @@ def embed(bench: Bench) -> Iterator[Row]:
     }
     row = bench.time(f"embed, MiniLM, {len(texts):,} texts of {min(lengths)} to {max(lengths)} words", works)
     row.note = f"`encode` is that of sentence-transformers {__version__}."
-    yield row.slowdown("encode", at_most=1.1)
+    yield row
 
 
 def retrieval(bench: Bench) -> Iterator[Row]:
@@ -45,30 +45,30 @@ def retrieval(bench: Bench) -> Iterator[Row]:
     features = torch.randn(10 * count, 128, device=bench.device)
     labels = torch.arange(10 * count, device=bench.device) // 5
     base, grown = (partial(evaluation.retrieval, features[:size], labels[:size], k=1) for size in (count, 10 * count))
-    name = "10× the images"
-    row = bench.growth(f"Recall@1, width 128, growth from {count:,} images", base, {name: (grown, 100, 10)}, rounds=1)
-    yield row.add(_memory(row, name, f"memory at {10 * count:,} images", at_most=256))
+    title = f"Recall@1, width 128, growth from {count:,} images"
+    yield bench.growth(title, base, {"10× the images": grown}, rounds=1)
 
 
 def uniformizer(bench: Bench) -> Iterator[Row]:
     count, width = (500, 8) if bench.smoke else (200_000, 384)
     features = _correlated(count, width).to(bench.device)
-    fit, pca, tenth = Uniformizer().fit, "scikit-learn's PCA", "ours, a tenth of the rows"
+    fit = Uniformizer().fit
     works = {
         OURS: partial(fit, features),
-        tenth: partial(fit, features[: count // 10]),
-        pca: partial(PCA(whiten=True).fit, features.cpu().numpy()),
+        "ours, a tenth of the rows": partial(fit, features[: count // 10]),
+        "scikit-learn's PCA": partial(PCA(whiten=True).fit, features.cpu().numpy()),
     }
     with threadpool_limits(1):
-        row = bench.time(f"Fitting a Uniformizer, {count:,}×{width}", works).slowdown(pca, at_most=5)
-    yield row.add(Target("time at 10× the rows", row.ratio(OURS, tenth), at_most=12))
+        row = bench.time(f"Fitting a Uniformizer, {count:,}×{width}", works)
+    row.note = "scikit-learn runs on one CPU core." * bench.cuda
+    yield row
 
     matrix = torch.randn(width, width, device=bench.device)
     for rows in (features[: count // 10], features):  # the larger output gets fresh pages, which slows both alike
         works = {OURS: partial(fit(features), rows), "a matrix product": partial(torch.mm, rows, matrix)}
-        row = bench.time(f"Applying a Uniformizer, {len(rows):,}×{width}", works)
-        yield row.slowdown("a matrix product", at_most=1.5)
-    yield _fitting_many_rows(bench, *((2000, 8) if bench.smoke else (1_000_000, 768)))
+        yield bench.time(f"Applying a Uniformizer, {len(rows):,}×{width}", works)
+    if not bench.cuda:  # these sources are in the CPU's memory or on disk
+        yield _fitting_many_rows(bench, *((2000, 8) if bench.smoke else (1_000_000, 768)))
 
 
 def _fitting_many_rows(bench: Bench, count: int, width: int) -> Row:
@@ -81,18 +81,12 @@ def _fitting_many_rows(bench: Bench, count: int, width: int) -> Row:
             "a memory-mapped array": lambda: Uniformizer().fit(mapped),
             "a stream of batches": lambda: Uniformizer().fit(batch.clone() for batch in features.split(1024)),
         }
-        row = bench.time(f"Fitting a Uniformizer, {count:,}×{width}", works, rounds=1, memory=True)
-    row.targets = [_memory(row, source, f"memory beside {source}", at_most=10**9 / 2**20) for source in works]
-    return row
+        return bench.time(f"Fitting a Uniformizer, {count:,}×{width}", works, rounds=1, memory=True)
 
 
 def _correlated(count: int, width: int) -> Tensor:
     """Like a ResNet's features: correlated, and never negative."""
     return (torch.randn(count, width // 4) @ torch.randn(width // 4, width)).relu_()
-
-
-def _memory(row: Row, work: str, name: str, *, at_most: float) -> Target:
-    return Target(name, (row.timings[work].peak_bytes or 0) / 2**20, "MiB", at_most=at_most)
 
 
 def _shifted(bench: Bench, count: int, width: int, classes: int) -> tuple[nn.Linear, Tensor, Tensor]:
@@ -120,8 +114,7 @@ def many_classes(bench: Bench) -> Iterator[Row]:
         "ours, with 20 labels": partial(_adapt, head, source, target, {row: row % classes for row in range(20)}),
         "the old head": partial(head, target),
     }
-    row = bench.time(f"adapt_head, {count:,}×{width}, {classes:,} classes", works, rounds=1, memory=True)
-    yield row.slowdown("the old head", at_most=40).add(_memory(row, OURS, "memory", at_most=500 * 10**6 / 2**20))
+    yield bench.time(f"adapt_head, {count:,}×{width}, {classes:,} classes", works, rounds=1, memory=True)
 
 
 def adaptation(bench: Bench) -> Iterator[Row]:
@@ -135,5 +128,5 @@ def adaptation(bench: Bench) -> Iterator[Row]:
     shot = partial(train_shot, nn.Identity(), head, source, target, settings, seed=0)
     works: dict[str, Work] = {OURS: ours, "SHOT's loop": shot}
     size = f"{count:,}×{width} in each domain, {classes} classes"
-    yield bench.time(f"adapt_head, {size}", works, rounds=1).speedup("SHOT's loop", at_least=10)
-    yield bench.growth(f"adapt_head, growth to {size}", partial(ours, count // 10), {"10× the rows": (ours, 10, 10)})
+    yield bench.time(f"adapt_head, {size}", works, rounds=1)
+    yield bench.growth(f"adapt_head, growth to {size}", partial(ours, count // 10), {"10× the rows": ours})

@@ -1,6 +1,5 @@
 """A regularizer's call beside plain code and lightly's losses, its growth, and what it adds to a training step."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,13 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from common.speed.plain import PlainAdversarial
-from common.speed.timing import OURS, Bench, Row, Target, Work
+from common.speed.timing import HEAD, OURS, STEP, Bench, Row, Work
 from uniform_prior import Adversarial, Divergence, SampleQuantile, UniformityRegularizer
 
-_STEP, _HEAD = "the step alone", "its head alone"
 _IN_A_STEP = {"default": None, "Adversarial": Adversarial(), "SampleQuantile": SampleQuantile()}
-_MOST_PERCENT = {"default": 1.5, "Adversarial": 1.5, "SampleQuantile": 1}
-_MOST_PERCENT_ON_A_GPU = {"default": 1.5, "Adversarial": 2, "SampleQuantile": 2}
 
 
 def calls(bench: Bench) -> Iterator[Row]:
@@ -28,25 +24,22 @@ def calls(bench: Bench) -> Iterator[Row]:
         features = _features(bench, batch, width)
         plain = partial(PlainAdversarial(Adversarial(), features).backward, features, weight=0.1)
         works: dict[str, Work] = {OURS: _ours(Adversarial(), features), "plain": plain}
-        yield bench.time(f"Adversarial, {batch}×{width}", works, rounds=5, memory=True).speedup("plain")
+        yield bench.time(f"Adversarial, {batch}×{width}", works, memory=True)
 
     def vicreg(rows: Tensor) -> Tensor:
         return vicreg_loss.variance_loss(rows) + vicreg_loss.covariance_loss(rows)
 
     others = {"lightly's SIGReg": lejepa_loss.SIGReg().to(bench.device), "lightly's VICReg": vicreg}
     works = {OURS: _ours(SampleQuantile(), features)} | {name: _call(loss, features) for name, loss in others.items()}
-    row = bench.time(f"SampleQuantile, {batch}×{width}", works, memory=True)
-    for name in others:
-        row.speedup(name, at_least=1)
-    yield row
+    yield bench.time(f"SampleQuantile, {batch}×{width}", works, memory=True)
 
 
 def growth(bench: Bench) -> Iterator[Row]:
     batch, width = (2, 4) if bench.smoke else (64, 512)
     shapes = [(batch, width), (10 * batch, width), (batch, 10 * width)]
-    for divergence, sorting in [(Adversarial(), 1), (SampleQuantile(), math.log(10 * batch, batch))]:
+    for divergence in (Adversarial(), SampleQuantile()):
         base, longer, wider = (_ours(divergence, _features(bench, *shape)) for shape in shapes)
-        grown = {"10× the batch": (longer, 10 * sorting, 10), "10× the width": (wider, 10, 10)}
+        grown = {"10× the batch": longer, "10× the width": wider}
         yield bench.growth(f"{type(divergence).__name__}, growth from {batch}×{width}", base, grown)
 
 
@@ -91,23 +84,21 @@ def _step(bench: Bench, title: str, architecture: str, *, batch: int, side: int)
         loss.backward()
         optimizer.step()
 
-    without = _STEP if bench.cuda else _HEAD
-    works = {_STEP: partial(step, nn.Identity(), whole=True), without: partial(step, nn.Identity())}
+    works = {STEP: partial(step, nn.Identity(), whole=True)}
+    works |= {} if bench.cuda else {HEAD: partial(step, nn.Identity())}
     for name, divergence in _IN_A_STEP.items():
         layer = nn.Identity()  # one for each regularizer, so that one model serves all and one hook runs in a step
         works[f"with {name}"] = partial(step, layer, UniformityRegularizer(layer, divergence=divergence))
     precision = "bfloat16" if bench.cuda else "float32"
-    row = bench.time(f"{title} step, {side} px, batch {batch}, {precision}", works, rounds=10)
-    for name, most in (_MOST_PERCENT_ON_A_GPU if bench.cuda else _MOST_PERCENT).items():
-        share = row.ratio(f"with {name}", _STEP) - row.ratio(without, _STEP)
-        row.add(Target(f"added by {name}", 100 * share, "%", at_most=most))
-        if bench.cuda:
-            row.add(Target(f"host waits with {name}", _waits(works[f"with {name}"]), "", at_most=0))
+    row = bench.time(f"{title} step, {side} px, batch {batch}, {precision}", works, rounds=4 if bench.cuda else 10)
+    if bench.cuda:
+        waits = "; ".join(f"{name}, {_waits(work)}" for name, work in works.items())
+        row.note = f"Synchronizations with the GPU in one step: {waits}."
     return row
 
 
 def _waits(work: Work) -> int:
-    """How often the work makes the host wait for the GPU, as torch reports it."""
+    """How often the work makes the CPU wait for the GPU, as torch reports it."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")

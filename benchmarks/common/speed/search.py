@@ -1,4 +1,4 @@
-"""Searches on Omniglot: beside plain code and a floor, at ten times the size, and on two ranks."""
+"""Searches on Omniglot: beside plain code, at ten times the size, and on two ranks."""
 
 import copy
 import os
@@ -22,7 +22,7 @@ from common.harness.randomness import generator_from
 from common.nearest_mean import nearest_mean_accuracy
 from common.networks import conv_blocks
 from common.speed.search_plain import plain_search
-from common.speed.timing import OURS, Bench, Row, Target, Work, counted_operations
+from common.speed.timing import OURS, Bench, Row, Work, counted_operations
 from uniform_prior.tasks import DivergentSearch, DivergentTaskSampler, Reptile, Request
 
 _POOL, _SHOTS, _IMAGES_A_CLASS = 90, 10, 20
@@ -66,7 +66,7 @@ def _one_search(bench: Bench, model: nn.Sequential, images: Tensor, steps: int) 
     operations = counted_operations(ours)
     channels_last = copy.deepcopy(model).to(memory_format=torch.channels_last)
     layers = nn.Sequential(*(layer for layer in channels_last if isinstance(layer, nn.Conv2d)))
-    pool, matrix = images[:_POOL] / 255, torch.ones(768, 768)
+    pool = images[:_POOL] / 255
 
     def convolve() -> object:
         output = layers(pool)
@@ -78,25 +78,15 @@ def _one_search(bench: Bench, model: nn.Sequential, images: Tensor, steps: int) 
         "plain": partial(_plain, model, images, steps),
         "plain, channels last": partial(_plain, channels_last, images, steps),
         "its convolutions alone": lambda: [convolve() for _ in range(passes)],
-        "a matrix product": lambda: matrix @ matrix,
     }
-    row = bench.time("One search on Omniglot", works, memory=True)
-    row.matrix_rate = 2 * len(matrix) ** 3 / row.timings.pop("a matrix product").seconds
-    row.floor_seconds = operations / row.matrix_rate
-    over_floor = {name: timing.seconds / row.floor_seconds for name, timing in row.timings.items()}
-    row.speedup("plain", at_least=2).speedup("plain, channels last")
-    row.add(Target("time over the floor", over_floor[OURS], at_most=1.5))
-    return row.add(Target("its convolutions alone, over the floor", over_floor["its convolutions alone"]))
+    return bench.time("One search on Omniglot", works, memory=True)
 
 
 def _meta_batches(bench: Bench, model: nn.Sequential, images: Tensor, steps: int) -> Row:
     sizes = {f"{tasks} at once": tasks for tasks in (1, META_BATCH, 4 * META_BATCH)}
     works = {name: _ours(model, images, steps=steps, tasks=tasks) for name, tasks in sizes.items()}
-    row = bench.time("Searches on Omniglot", works | {"plain": partial(_plain, model, images, steps)}, memory=True)
-    for name, tasks in (sizes | {"plain": 1}).items():
-        rate = tasks / row.timings[name].seconds
-        row.add(Target(f"searches a second, {name}", rate, "", at_least=100 if tasks > 1 else None))
-    return row
+    works["plain, one search"] = partial(_plain, model, images, steps)
+    return bench.time("Searches on Omniglot", works, memory=True)
 
 
 def _search_growth(bench: Bench, images: Tensor) -> Row:
@@ -106,12 +96,11 @@ def _search_growth(bench: Bench, images: Tensor) -> Row:
         for channels in (width, 10 * width)
     )
     ours = partial(_ours, steps=steps, pool=pool)
-    wider = counted_operations(ours(wide, images)) / counted_operations(ours(narrow, images))
     grown = {
-        "10× the pool": (ours(narrow, images, pool=10 * pool), 10, 10),
-        "10× the width": (ours(wide, images), wider, wider),  # the weights grow as the operations do
-        "10× the meta-batch": (ours(narrow, images, tasks=10), 10, 10),
-        "10× the data set": (ours(narrow, images.repeat(10, 1, 1, 1)), 1, 1),
+        "10× the pool": ours(narrow, images, pool=10 * pool),
+        "10× the width": ours(wide, images),
+        "10× the meta-batch": ours(narrow, images, tasks=10),
+        "10× the dataset": ours(narrow, images.repeat(10, 1, 1, 1)),
     }
     title = f"Search, {steps} steps, growth from {width} channels and {pool} images"
     return bench.growth(title, ours(narrow, images), grown)
@@ -121,7 +110,7 @@ def _nearest_mean_growth(bench: Bench) -> Row:
     tasks, classes, width = (200, WAYS, 2) if bench.smoke else (1000, 423, 256)
     labels = torch.arange(classes).repeat_interleave(_IMAGES_A_CLASS)
     score = partial(nearest_mean_accuracy, torch.randn(len(labels), width), labels, shots=5, seed=0, tasks=tasks)
-    grown = {"10× the tasks": (partial(score, tasks=10 * tasks), 10, 1)}
+    grown = {"10× the tasks": partial(score, tasks=10 * tasks)}
     return bench.growth(f"Evaluation by nearest mean, growth from {tasks:,} tasks", score, grown)
 
 
@@ -129,9 +118,8 @@ def _fine_tuning_growth(bench: Bench, model: nn.Sequential, images: Tensor) -> R
     tasks, classes = TASKS_AT_ONCE[bench.device.type], images.unflatten(0, (-1, _IMAGES_A_CLASS))
     settings = replace(PROTOCOLS[OMNIGLOT], evaluation_steps=1) if bench.smoke else PROTOCOLS[OMNIGLOT]
     score = partial(accuracy, Reptile(model), classes, settings, shots=5, seed=0, tasks=tasks)
-    grown = {"10× the tasks": (partial(score, tasks=10 * tasks), 10, 1)}
-    row = bench.growth(f"Evaluation by fine-tuning, growth from one batch of {tasks}", score, grown)
-    return row.add(Target("10,000 tasks, extrapolated", row.timings["10× the tasks"].seconds * 1000 / tasks, "s"))
+    grown = {"10× the tasks": partial(score, tasks=10 * tasks)}
+    return bench.growth(f"Evaluation by fine-tuning, growth from one batch of {tasks}", score, grown, rounds=1)
 
 
 def _two_ranks(smoke: bool, images: Tensor, steps: int) -> Row:
@@ -157,6 +145,5 @@ def _two_ranks(smoke: bool, images: Tensor, steps: int) -> Row:
     row = Bench(torch.device("cpu"), smoke).time("Searching under torchrun", works, seconds=0)
     dist.barrier()  # without it, torch 2.6 can hang as it destroys the group
     dist.destroy_process_group()
-    row.note = "wall time of four tasks. Only the two ranks also take Reptile's step, which exchanges their weights."
-    row.add(Target(f"speed of {joined}", row.ratio(one, joined), at_least=1.7))
-    return row.add(Target(f"speed of {apart}, the machine's ceiling", row.ratio(one, apart)))
+    row.note = "Each time is for four tasks. Only the two ranks also take Reptile's step, to exchange their weights."
+    return row

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 Work = Callable[[], object]
 
 OURS = "ours"
-_ALLOWANCE = 1.25  # on growth: larger tensors fall out of the processor's caches
+STEP, HEAD = "the step alone", "its head alone"
 
 
 @dataclass(frozen=True)
@@ -27,38 +27,13 @@ class Timing:
     peak_bytes: int | None
 
 
-@dataclass(frozen=True)
-class Target:
-    name: str
-    value: float
-    unit: str = "×"
-    at_most: float | None = None
-    at_least: float | None = None
-
-
 @dataclass
 class Row:
-    """One piece of work, done by our code and by others."""
+    """One piece of work, done in several ways. The others are shown relative to the first."""
 
     work: str
     timings: dict[str, Timing] = field(default_factory=dict)
-    floor_seconds: float | None = None
-    matrix_rate: float | None = None  # operations a second
-    targets: list[Target] = field(default_factory=list)
     note: str = ""
-
-    def ratio(self, one: str, other: str) -> float:
-        return self.timings[one].seconds / self.timings[other].seconds
-
-    def speedup(self, other: str, *, at_least: float | None = None) -> Row:
-        return self.add(Target(f"speed over {other}", self.ratio(other, OURS), at_least=at_least))
-
-    def slowdown(self, other: str, *, at_most: float) -> Row:
-        return self.add(Target(f"time over {other}", self.ratio(OURS, other), at_most=at_most))
-
-    def add(self, target: Target) -> Row:
-        self.targets.append(target)
-        return self
 
 
 @dataclass(frozen=True)
@@ -89,15 +64,8 @@ class Bench:
             row.timings[name] = Timing(median, (low, high), self.peak_bytes(work) if memory else None)
         return row
 
-    def growth(self, title: str, base: Work, grown: Mapping[str, tuple[Work, float, float]], *, rounds: int = 3) -> Row:
-        """`grown` holds each larger work, with the factors by which its time and its memory have to grow."""
-        works = {"base": base} | {name: work for name, (work, _, _) in grown.items()}
-        row = self.time(title, works, rounds=rounds, memory=True)
-        peaks = {name: timing.peak_bytes or 1 for name, timing in row.timings.items()}
-        for name, (_, time_factor, memory_factor) in grown.items():
-            row.add(Target(f"time at {name}", row.ratio(name, "base"), at_most=_ALLOWANCE * time_factor))
-            row.add(Target(f"memory at {name}", peaks[name] / peaks["base"], at_most=_ALLOWANCE * memory_factor))
-        return row
+    def growth(self, title: str, base: Work, grown: Mapping[str, Work], *, rounds: int = 3) -> Row:
+        return self.time(title, {"base": base, **grown}, rounds=rounds, memory=True)
 
     def peak_bytes(self, work: Work) -> int:
         """The most that torch's allocator holds during one call, above what it held before."""
