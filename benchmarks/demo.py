@@ -6,6 +6,7 @@ Both sets come with packages, so nothing is downloaded. Every method has its def
 import argparse
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from common.harness.tables import table
 from uniform_prior import Uniformizer, adapt_head
 
 UNIFORMIZED, ADAPTED = "uniformized", "adapted"
-CLASS_SHARES = {ADAPTED: None, "adapted, class mix known": "source"}
+CLASS_SHARES: dict[str, Literal["source"] | None] = {ADAPTED: None, "adapted, class mix known": "source"}
 SEEN, UNSEEN, SHIFTED = TESTS = ("Held-out MNIST", "Unseen digits 5 to 9", "Digits from another source")
 
 

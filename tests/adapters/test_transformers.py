@@ -167,7 +167,7 @@ class TestCheckpoints:
 def test_a_trainer_that_would_weight_the_term_wrongly_is_refused(monkeypatch):
     monkeypatch.setattr("transformers.__version__", "4.49.0")
     with pytest.raises(ImportError, match=r"transformers 4\.57 or later .* 4\.49\.0 is installed"):
-        adapter._derive_from_host.__wrapped__("UniformityTrainer")
+        adapter._derived.__wrapped__("UniformityTrainer")
 
 
 def test_mistakes_are_named(tmp_path):

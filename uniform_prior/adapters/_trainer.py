@@ -12,7 +12,7 @@ from uniform_prior.regularizer import UniformityRegularizer
 _STATE_FILE = "uniformity_regularizer.pt"
 # Older Trainers do not say how many batches they accumulate, and the term would be too heavy by that number.
 _OLDEST_TRANSFORMERS = (4, 57)
-_Trainer: Any = object  # stands for the host's class, which derive_trainer puts behind the one below
+_Trainer: Any = object  # stands for the library's class, which derive_trainer puts behind the one below
 
 
 class KeepsRegularizer(_Trainer):
@@ -48,5 +48,5 @@ def derive_trainer(name: str, ours: type, package: str, trainer: str, *, extra: 
     """A class called `name`, in the module of `ours`, that puts `ours` in front of the package's trainer."""
     import_extra("accelerate", extra=extra)
     import_extra("transformers", extra=extra, oldest=_OLDEST_TRANSFORMERS)
-    host = getattr(import_extra(package, extra=extra), trainer)
-    return type(name, (ours, host), {"__module__": ours.__module__, "__doc__": ours.__doc__})
+    base = getattr(import_extra(package, extra=extra), trainer)
+    return type(name, (ours, base), {"__module__": ours.__module__, "__doc__": ours.__doc__})

@@ -10,7 +10,7 @@ from uniform_prior._support.extras import import_extra
 from uniform_prior.transfer.uniformizer import Uniformizer
 
 _HUB_OPTIONS = ("subfolder", "token", "cache_folder", "revision", "local_files_only")
-_Module: Any = object  # stands for the host's class, which derive_module puts behind the one below
+_Module: Any = object  # stands for the library's class, which derive_module puts behind the one below
 
 
 class _HoldsUniformizer(_Module):
@@ -76,7 +76,7 @@ class _HoldsUniformizer(_Module):
         return cls(uniformizer)
 
     def _apply(self, function: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        # The host casts all modules to the first one's type as it loads them, which would round the fit.
+        # The library casts all modules to the first one's type as it loads them, which would round the fit.
         def without_cast(tensor: Tensor) -> Tensor:
             result = function(tensor)
             return result if result.dtype == tensor.dtype else tensor.to(result.device)
@@ -88,5 +88,5 @@ def derive_module(name: str, module: str, *, extra: str) -> type:
     """A saved model finds its class as `module.name`, so neither may ever change."""
     import_extra("sentence_transformers", extra=extra)
     home = "base.modules" if find_spec("sentence_transformers.base") else "models"
-    host = import_extra(f"sentence_transformers.{home}", extra=extra).Module
-    return type(name, (_HoldsUniformizer, host), {"__module__": module, "__doc__": _HoldsUniformizer.__doc__})
+    base = import_extra(f"sentence_transformers.{home}", extra=extra).Module
+    return type(name, (_HoldsUniformizer, base), {"__module__": module, "__doc__": _HoldsUniformizer.__doc__})

@@ -5,10 +5,13 @@ The term and the checkpoint need no adapter: keep the regularizer as an attribut
 
 import functools
 import importlib.util
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from uniform_prior._support.extras import import_extra
 from uniform_prior.regularizer import UniformityRegularizer
+
+if TYPE_CHECKING:
+    from lightning import LightningModule, Trainer
 
 __all__ = ["UniformityMonitor"]  # noqa: F822  (built on first use, by __getattr__)
 
@@ -42,7 +45,7 @@ class _Monitor:
         True
     """
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._names = [name for name, part in pl_module.named_modules() if isinstance(part, UniformityRegularizer)]
         if not self._names:
             raise ValueError(
@@ -50,19 +53,21 @@ class _Monitor:
                 "self.reg = UniformityRegularizer(self.backbone), which also puts its state in the checkpoint."
             )
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: "Trainer", pl_module: "LightningModule", outputs: object, batch: object, batch_idx: int
+    ) -> None:
         if _is_logging_step(trainer, pl_module):
             for name in self._names:
-                stats = pl_module.get_submodule(name).stats()
+                stats = cast(UniformityRegularizer, pl_module.get_submodule(name)).stats()
                 pl_module.log_dict({f"{name}/{key}": value for key, value in stats.items()})
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
         for part in pl_module.modules():
             if isinstance(part, UniformityRegularizer):
                 part.discard()
 
 
-def _is_logging_step(trainer: Any, pl_module: Any) -> bool:
+def _is_logging_step(trainer: Any, pl_module: "LightningModule") -> bool:
     """`stats()` waits for the device, so it is read only when Lightning is about to write."""
     # Under manual optimization global_step counts every optimizer's steps, and tells nothing about logging.
     if trainer.should_stop or not pl_module.automatic_optimization:
@@ -73,11 +78,11 @@ def _is_logging_step(trainer: Any, pl_module: Any) -> bool:
 def __getattr__(name: str) -> Any:
     if name != "UniformityMonitor":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _derive_from_host(name)
+    return _derived(name)
 
 
 @functools.cache
-def _derive_from_host(name: str) -> type:
+def _derived(name: str) -> type:
     # Lightning ships under two names, and each one's Trainer accepts only its own Callback.
     packages = [
         package

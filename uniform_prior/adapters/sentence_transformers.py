@@ -1,10 +1,10 @@
 """The regularizer in the losses and the trainer of sentence-transformers, and the `Uniformizer` in its models."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from uniform_prior._support.wrappers import without_wrappers
 from uniform_prior.adapters._gradient_cache import with_term
@@ -55,7 +55,7 @@ class RegularizedLoss(nn.Module):
         _refuse_second_count(loss, regularizer)
         self.model, self.loss, self.regularizer = model, loss, regularizer
 
-    def forward(self, sentence_features: Any, labels: Any = None) -> Any:
+    def forward(self, sentence_features: Iterable[dict[str, Tensor]], labels: Tensor | None = None) -> Any:
         task_loss = functools.partial(self.loss, sentence_features, labels)
         return with_term(without_wrappers(self.model), self.regularizer, task_loss)
 
@@ -95,11 +95,15 @@ class _Regularized(KeepsRegularizer):
             _refuse_second_count(loss, regularizer)
 
     def compute_loss(
-        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         task_loss = functools.partial(super().compute_loss, model, inputs, num_items_in_batch=num_items_in_batch)
         loss = with_term(without_wrappers(model), self.regularizer, task_loss)
-        return (loss, {}) if return_outputs else loss  # the host's losses have no outputs
+        return (loss, {}) if return_outputs else loss  # the library's losses have no outputs
 
 
 def _check_regularizer(regularizer: object) -> None:
@@ -118,8 +122,8 @@ def _refuse_second_count(loss: object, regularizer: UniformityRegularizer) -> No
 
 @functools.cache
 def _trainer() -> type:
-    host = ("sentence_transformers", "SentenceTransformerTrainer")
-    return derive_trainer("UniformityTrainer", _Regularized, *host, extra=_EXTRA)
+    base = ("sentence_transformers", "SentenceTransformerTrainer")
+    return derive_trainer("UniformityTrainer", _Regularized, *base, extra=_EXTRA)
 
 
 @functools.cache

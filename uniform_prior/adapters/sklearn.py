@@ -13,6 +13,7 @@ from uniform_prior.transfer.uniformizer import MIN_ROWS, Uniformizer
 import_extra("sklearn", extra="sklearn", oldest=(1, 6))
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import check_classification_targets
@@ -49,15 +50,15 @@ class UniformizerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, 
         self.width = width
         self.use_labels = use_labels
 
-    def fit(self, X: Any, y: Any = None) -> "UniformizerTransformer":
+    def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> "UniformizerTransformer":
         """Fits the map to the rows of `X`, and returns this estimator."""
-        X = validate_data(self, X, dtype=_FLOATS, ensure_min_samples=MIN_ROWS, ensure_min_features=2)
+        features = validate_data(self, X, dtype=_FLOATS, ensure_min_samples=MIN_ROWS, ensure_min_features=2)
         labels = _column(y) if self.use_labels else None
-        self.uniformizer_ = Uniformizer(width=self.width).fit(X, labels, across_ranks=False)
+        self.uniformizer_ = Uniformizer(width=self.width).fit(features, labels, across_ranks=False)
         self._n_features_out = self.uniformizer_.out_features
         return self
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: ArrayLike) -> np.ndarray:
         """Maps each row by itself. Rows in float32 stay so, and all others become float64."""
         check_is_fitted(self, "uniformizer_")
         return self.uniformizer_(validate_data(self, X, dtype=_FLOATS, reset=False)).numpy()
@@ -89,34 +90,34 @@ class FewShotEstimator(ClassifierMixin, BaseEstimator):
         True
     """
 
-    def fit(self, X: Any, y: Any) -> "FewShotEstimator":
+    def fit(self, X: ArrayLike, y: ArrayLike) -> "FewShotEstimator":
         """Learns the classes from all rows of `X`, labelled or not, and returns this estimator."""
-        X = validate_data(self, X, dtype=_FLOATS, ensure_min_samples=2, ensure_min_features=2)
+        features = validate_data(self, X, dtype=_FLOATS, ensure_min_samples=2, ensure_min_features=2)
         y = _column(y)
-        given = as_labels(y, len(X), "y")
+        given = as_labels(y, len(features), "y")
         numbers = given.numbers.tolist()
         labels = [None if number == NO_LABEL else given.classes[number] for number in numbers]
-        self.classifier_ = FewShotClassifier().fit(X, labels)
+        self.classifier_ = FewShotClassifier().fit(features, labels)
         self.classes_ = np.array(given.classes, dtype=None if y.dtype == object else y.dtype)
         if all(str(label) in ("0", "1") for label in given.classes) or str(given.classes[0]).startswith("-"):
             warn_of_minus_ones(given.minus_ones)  # beside these, -1 may well be a class
         return self
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         """The most probable label of each row."""
         best = self._logits(X).argmax(1).numpy()
         return self.classes_[best]
 
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """The probability of each of `classes_`, as (rows, classes)."""
         return self._logits(X).softmax(1).numpy()
 
-    def decision_function(self, X: Any) -> Any:
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
         """Logits as (rows, classes). With two classes, it is one number a row: the log-odds of the second."""
         logits = self._logits(X).numpy()
         return logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logits
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The accuracy on those rows that have a label, so that cross-validation works with unlabelled rows."""
         predicted = self.predict(X)
         check_consistent_length(predicted, sample_weight)
@@ -127,7 +128,7 @@ class FewShotEstimator(ClassifierMixin, BaseEstimator):
         weights = None if sample_weight is None else np.asarray(sample_weight)[known]
         return accuracy_score(np.array(given.classes)[numbers[known]], predicted[known], sample_weight=weights)
 
-    def _logits(self, X: Any) -> torch.Tensor:
+    def _logits(self, X: ArrayLike) -> torch.Tensor:
         check_is_fitted(self, "classifier_")
         return self.classifier_(validate_data(self, X, dtype=_FLOATS, reset=False))
 

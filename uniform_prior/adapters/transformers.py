@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from uniform_prior.adapters._trainer import KeepsRegularizer, derive_trainer
 from uniform_prior.features.sequences import Sequences
@@ -65,7 +65,11 @@ class _Regularized(KeepsRegularizer):
             )
 
     def compute_loss(
-        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         task_loss = functools.partial(
             super().compute_loss, model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
@@ -128,9 +132,9 @@ class _Regularized(KeepsRegularizer):
 def __getattr__(name: str) -> Any:
     if name != "UniformityTrainer":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _derive_from_host(name)
+    return _derived(name)
 
 
 @functools.cache
-def _derive_from_host(name: str) -> type:
+def _derived(name: str) -> type:
     return derive_trainer(name, _Regularized, "transformers", "Trainer", extra="transformers")

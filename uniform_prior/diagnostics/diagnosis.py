@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Uniform
 
+from uniform_prior._support.argument_types import Features, LabelList
 from uniform_prior.diagnostics import measures
 from uniform_prior.diagnostics.blocks import all_finite, row_blocks
 from uniform_prior.diagnostics.inputs import as_matrix, rows_of_classes
@@ -83,7 +84,12 @@ def formatted(measure: str, value: float) -> str:
 
 
 def diagnose(
-    features: Any, labels: Any = None, *, prior: Distribution | None = None, pool: Pool = "auto", baseline: Any = None
+    features: Features,
+    labels: LabelList | None = None,
+    *,
+    prior: Distribution | None = None,
+    pool: Pool = "auto",
+    baseline: Features | Diagnosis | None = None,
 ) -> Diagnosis:
     """Measures how features fill their space. Print the result to see the measures.
 

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from uniform_prior._support.argument_types import Features
 from uniform_prior._support.checks import require
 from uniform_prior._support.extras import import_extra
 from uniform_prior.diagnostics.diagnosis import MEASURES, Curves, Diagnosis, diagnose, formatted
@@ -21,7 +22,7 @@ _PRIOR: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 1.2}
 _COLOURS = 10  # in matplotlib's cycle
 
 
-def plot_diagnostics(features: Any) -> Figure:
+def plot_diagnostics(features: Diagnosis | Features | Mapping[str, Diagnosis | Features]) -> Figure:
     """Draws the measures of `diagnose` for one or several sets of features, side by side.
 
     It returns a matplotlib `Figure`. Call `savefig` on it; pyplot is not involved.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uniform_prior._support.argument_types import Features, LabelList
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.checks import is_count, is_integer, require
 from uniform_prior._support.labels import ABOUT_MINUS_ONE, NO_LABEL, Labels, as_labels, warn_of_minus_ones
@@ -19,15 +20,15 @@ _ELEMENTS_AT_ONCE = 2**20
 
 
 def few_shot(
-    features: Any,
-    labels: Any,
+    features: Features,
+    labels: LabelList,
     *,
     ways: int = 5,
     shots: int = 1,
     queries: int = 15,
     tasks: int = 2000,
     seed: int = 0,
-    baseline: Any = None,
+    baseline: Features | None = None,
 ) -> dict[str, Any]:
     """Scores features by their accuracy on random few-shot tasks, such as 5-way 1-shot.
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from uniform_prior._support.argument_types import Features, LabelList
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.checks import is_count, require
 from uniform_prior._support.labels import ABOUT_MINUS_ONE, NO_LABEL, as_labels, warn_of_minus_ones
@@ -19,11 +20,11 @@ _ELEMENTS_A_RANK = 32  # the room that scoring one rank of one query takes, in s
 
 
 def retrieval(
-    features: Any,
-    labels: Any,
+    features: Features,
+    labels: LabelList,
     *,
-    gallery: Any = None,
-    gallery_labels: Any = None,
+    gallery: Features | None = None,
+    gallery_labels: LabelList | None = None,
     k: int | Sequence[int] = (1, 5, 10),
 ) -> dict[str, float]:
     """Scores features by how well each row finds rows of its own class, by cosine similarity.

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from uniform_prior._support.argument_types import LabelList
 from uniform_prior._support.checks import is_count, require
 from uniform_prior._support.labels import NO_LABEL, as_labels
 from uniform_prior._support.progress import with_progress
@@ -63,7 +64,7 @@ class ImageFiles(Dataset[Any]):
         size: int | tuple[int, int] | None = None,
         *,
         channels: int | None = None,
-        labels: Iterable[Any] | None = None,
+        labels: LabelList | None = None,
     ) -> None:
         self._size_chosen = size is not None
         size = _DEFAULT_SIDE if size is None else size

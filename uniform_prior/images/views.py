@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uniform_prior._support.argument_types import Images
 from uniform_prior._support.global_random import seeded_globals
 from uniform_prior._support.randomness import generator_from
 from uniform_prior.images.augmentation import Augment, Augmentation, augmented_copy, check_augment, refuse_channels_last
@@ -47,7 +48,7 @@ def augment_for(sample: Tensor, augment: Augment | None) -> Augment:
     return augment
 
 
-def show_views(images: Any, *, augment: Augment | None = None) -> Image:
+def show_views(images: Images, *, augment: Augment | None = None) -> Image:
     """Draws the augmented views on which `train_encoder` would train, so that you can check them by eye.
 
     It returns a PIL picture, with up to 12 images on top and five views of each below. Every view should still belong

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Uniform
 
 from uniform_prior import _migrations
+from uniform_prior._support.argument_types import LayerOutput
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.checks import is_integer, is_number, require
 from uniform_prior._support.seeds import derive_seed
@@ -120,7 +121,7 @@ class UniformityRegularizer(nn.Module):
         return self._capture is not None
 
     @torch.compiler.disable
-    def forward(self, features: Any = None, *, mask: Mask = None) -> Tensor:
+    def forward(self, features: LayerOutput | None = None, *, mask: Mask = None) -> Tensor:
         """Returns the weighted loss on `features`, or else on the layer's forward passes since the last `reg()`.
 
         Call it as `reg()`. Under `no_grad` and `inference_mode` it returns zero.

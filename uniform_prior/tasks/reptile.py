@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from uniform_prior._support.argument_types import LabelList
 from uniform_prior._support.checks import is_count, is_integer, is_number, require, require_state
 from uniform_prior._support.distributed import average_over_ranks, from_first_rank, rank, world_size
 from uniform_prior._support.labels import NO_LABEL, as_labels
@@ -116,7 +117,9 @@ class Reptile:
         return torch.stack(losses).mean()
 
     @contextmanager
-    def adapted(self, inputs: Tensor, targets: Any, *, steps: int = 50, batch_size: int = 5) -> Iterator[nn.Module]:
+    def adapted(
+        self, inputs: Tensor, targets: LabelList, *, steps: int = 50, batch_size: int = 5
+    ) -> Iterator[nn.Module]:
         """A context manager that gives the model, fine-tuned on one task without the regularizer.
 
         Score the task's queries inside it. Afterwards the model and the optimizer are as before. Integer `targets` name

@@ -3,13 +3,14 @@
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.utils.data import Dataset, get_worker_info
 
 from uniform_prior._migrations import pickled_sampler, sampler_state
+from uniform_prior._support.argument_types import Images
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.checks import is_count, is_integer, require, require_state
 from uniform_prior._support.distributed import rank, world_size
@@ -25,6 +26,9 @@ from uniform_prior.tasks.strategies.checks import checked_attempts
 from uniform_prior.tasks.strategies.divergent import DivergentSearch
 from uniform_prior.tasks.strategies.request import Request
 from uniform_prior.tasks.torchmeta_sizes import sizes_of
+
+if TYPE_CHECKING:
+    from torchmeta.utils.data import MetaDataset
 
 FORMAT_VERSION = 3
 _TORCHMETA_TASKS = 1_000_000  # its loops count their batches and expect no end, yet a loader must shuffle the indices
@@ -79,7 +83,7 @@ class DivergentTaskSampler(Dataset[Episode]):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Images,
         model: nn.Module | None,
         *,
         ways: int = 5,
@@ -116,7 +120,9 @@ class DivergentTaskSampler(Dataset[Episode]):
         self._epochs = EpochTracker(self._num_tasks)
 
     @classmethod
-    def from_torchmeta(cls, dataset: Any, model: nn.Module | None = None, **options: Any) -> "DivergentTaskSampler":
+    def from_torchmeta(
+        cls, dataset: "MetaDataset", model: nn.Module | None = None, **options: Any
+    ) -> "DivergentTaskSampler":
         """A stand-in for a torchmeta data set, with its ways, shots and test shots, that reads none of its labels.
 
         The search needs a model, so without one the strategy is `AugmentedViews()`. An epoch has a million tasks.

@@ -2,12 +2,14 @@
 
 import copy
 import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from uniform_prior._support.argument_types import Array, Features, Label, LabelList
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior.features.rows import as_rows, first_copies, in_blocks, require_finite
 from uniform_prior.transfer.adapted_head import AdaptedHead
@@ -18,13 +20,21 @@ from uniform_prior.transfer.realignment import Correction, Labelled
 from uniform_prior.transfer.report import MIN_CLASS_ROWS, MIN_TARGET_ROWS, UNDECIDED, Outcome
 from uniform_prior.transfer.sampling import Sampling
 
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
+
 MAX_WIDTH = 8192
 MAX_SCORES = 2**27  # sampled rows times classes. It holds a few such matrices, of 512 MiB each
 _SAMPLE_ROWS, _SAMPLE_ROWS_A_CLASS = 8192, 12
 
 
 def adapt_head(
-    head: Any, source_features: Any, target_features: Any, *, labels: Any = None, class_shares: Any = None
+    head: "nn.Module | Callable[[Tensor], Tensor] | BaseEstimator",
+    source_features: Features,
+    target_features: Features,
+    *,
+    labels: Mapping[int, Label] | LabelList | None = None,
+    class_shares: Literal["source"] | Sequence[float] | Array | Mapping[Any, float] | None = None,
 ) -> AdaptedHead:
     """Adapts a trained classifier's last layer to a new domain, with a few labels or none.
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from uniform_prior._migrations import signed_roots, upgrade_adapted_head
+from uniform_prior._support.argument_types import Features
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior.features.rows import precise, unit_length
 from uniform_prior.transfer.classifier import FittedClassifier
@@ -79,7 +80,7 @@ class AdaptedHead(FittedClassifier):
         super().__init__()
         self.register_module("front", None)
 
-    def forward(self, features: Any) -> Tensor:
+    def forward(self, features: Features) -> Tensor:
         """Logits in at least float32, as many as the original head gives."""
         return self._logits(self._checked(features), by_familiarity=True)
 
@@ -117,7 +118,7 @@ class AdaptedHead(FittedClassifier):
         found = (shift if shift >= 0 else math.nan, shares, int(self.changed) / rows, int(self.labels))
         return Report(action, reason, *found, *(Accuracy.of(right, int(self.labels)) for right in self.right.tolist()))
 
-    def to_linear(self, features: Any) -> nn.Linear:
+    def to_linear(self, features: Features) -> nn.Linear:
         """A plain `nn.Linear` that the original model can load, and that can be fine-tuned.
 
         Its attribute `agreement` is the share of rows on which it predicts this head's class. That is all of them,

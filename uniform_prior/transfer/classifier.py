@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from uniform_prior._migrations import upgrade_classifier
+from uniform_prior._support.argument_types import Features
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.labels import object_array
 from uniform_prior.features.rows import in_blocks, require_finite
@@ -26,7 +27,7 @@ class FittedClassifier(FittedModule):
         return object_array(self._labels()) if self.class_names.numel() else self.class_ids
 
     @torch.no_grad()
-    def predict(self, features: Any) -> Any:
+    def predict(self, features: Features) -> Any:
         """The label of each row, from `classes`."""
         rows = self._checked(features)
         require_finite(rows)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from uniform_prior._support.argument_types import Features, LabelList
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.labels import ABOUT_MINUS_ONE, NO_LABEL, as_labels, warn_of_minus_ones
 from uniform_prior._support.randomness import generator_from, permutation
@@ -44,7 +45,7 @@ class FewShotClassifier(FittedClassifier):
         super().__init__()
         self.uniformizer = Uniformizer()
 
-    def fit(self, features: Any, labels: Any, unlabelled: Any = None) -> "FewShotClassifier":
+    def fit(self, features: Features, labels: LabelList, unlabelled: Features | None = None) -> "FewShotClassifier":
         """Learns the classes, and returns this module. It replaces any earlier fit, unless it fails.
 
         Args:
@@ -91,7 +92,7 @@ class FewShotClassifier(FittedClassifier):
         self._store(rows.device, weight=weight, bias=bias, **class_tensors(given.classes))
         return self
 
-    def forward(self, features: Any) -> Tensor:
+    def forward(self, features: Features) -> Tensor:
         """Logits in at least float32, one column for each of `classes`."""
         points = self.uniformizer(self._checked(features))
         with without_autocast(points.device):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uniform_prior._support.argument_types import Features
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.checks import is_count, require
 from uniform_prior._support.randomness import generator_from, permutation
@@ -18,7 +19,7 @@ _CANDIDATES, _MOST_CHOSEN = 2048, 512  # the time is cubic in the first. Beyond 
 _NEIGHBOURS, _DIFFUSION, _NOISE = 10, 0.95, 0.3
 
 
-def rows_to_label(features: Any, count: int, *, labelled: Iterable[int] = ()) -> list[int]:
+def rows_to_label(features: Features, count: int, *, labelled: Iterable[int] = ()) -> list[int]:
     """The numbers of the rows that are most worth labelling, the most useful first.
 
     Each is typical of a part of the data that the earlier ones leave unexplained. Give their labels to `adapt_head` or

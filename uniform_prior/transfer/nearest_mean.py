@@ -1,11 +1,12 @@
 """A classifier that needs no training: each class is the mean of its examples."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from uniform_prior._support.argument_types import Features, LabelList
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.labels import ABOUT_MINUS_ONE, NO_LABEL, as_labels, warn_of_minus_ones
 from uniform_prior.features.rows import as_rows, closeness_to, in_blocks, precise, require_finite
@@ -32,7 +33,7 @@ class NearestMean(FittedClassifier):
     SHAPES: ClassVar = {**FittedClassifier.SHAPES, "means": ("classes", "width")}
     means: Tensor
 
-    def fit(self, features: Any, labels: Any) -> "NearestMean":
+    def fit(self, features: Features, labels: LabelList) -> "NearestMean":
         """Stores each class's mean, and returns this module. It replaces any earlier fit, unless it fails.
 
         Args:
@@ -57,7 +58,7 @@ class NearestMean(FittedClassifier):
         self._store(rows.device, means=means, **class_tensors(given.classes))
         return self
 
-    def forward(self, features: Any) -> Tensor:
+    def forward(self, features: Features) -> Tensor:
         """Logits, linear in the features: minus half the squared distance to each mean, up to one constant a row."""
         rows = precise(self._checked(features))
         means = self.means.to(rows)

@@ -1,13 +1,15 @@
 """Spreading a trained model's features over the unit sphere, so that distances serve new classes better."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from uniform_prior._support.argument_types import Features, LabelList
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.checks import is_count, require
 from uniform_prior._support.distributed import on_first_rank, world_size
@@ -72,7 +74,13 @@ class Uniformizer(FittedModule):
         """The width of the rows that it returns. It is 0 until it is fitted."""
         return self.matrix.shape[1]
 
-    def fit(self, features: Any, labels: Any = None, *, across_ranks: bool = True) -> "Uniformizer":
+    def fit(
+        self,
+        features: Features | Iterable[Features | tuple[Features, LabelList]],
+        labels: LabelList | None = None,
+        *,
+        across_ranks: bool = True,
+    ) -> "Uniformizer":
         """Fits the map to the features, and returns this module. It replaces any earlier fit, unless it fails.
 
         All rows that it maps later must come from the same encoder. Between two, it does harm: use `for_pairs`.
@@ -94,7 +102,7 @@ class Uniformizer(FittedModule):
         return self
 
     @classmethod
-    def for_pairs(cls, queries: Any, gallery: Any) -> tuple["Uniformizer", "Uniformizer"]:
+    def for_pairs(cls, queries: Features, gallery: Features) -> tuple["Uniformizer", "Uniformizer"]:
         """Fits one Uniformizer for the queries and one for the gallery, where they come from two encoders.
 
         It is a regularised canonical correlation analysis. Unless that clearly gains on pairs that were held out, it
@@ -138,7 +146,7 @@ class Uniformizer(FittedModule):
             module._store(device, compression=centre.new_zeros(()), centre=centre, matrix=matrix)
         return modules
 
-    def forward(self, features: Any) -> Tensor:
+    def forward(self, features: Features) -> Tensor:
         """Maps (rows, in_features) to (rows, out_features), at unit length and in at least float32."""
         rows = self._checked(features)
         like = precise(rows.new_empty(0))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from uniform_prior._support.argument_types import Images
 from uniform_prior._support.checks import is_count, is_integer, is_number, require
 from uniform_prior._support.distributed import on_first_rank, world_size
 from uniform_prior._support.global_random import seeded_globals
@@ -42,7 +43,7 @@ _FEWEST_FEATURES = 8
 
 
 def train_encoder(
-    images: Any,
+    images: Images,
     encoder: nn.Module | None = None,
     steps: int = 1500,
     seed: int = 0,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from uniform_prior._migrations import pickled_request
+from uniform_prior._support.argument_types import Images
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.checks import is_count, is_integer, require
 from uniform_prior._support.global_random import seeded_globals
@@ -48,7 +49,7 @@ class Request:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Images,
         model: nn.Module | None = None,
         *,
         ways: int = 5,
