@@ -1,7 +1,9 @@
-"""The public API on the pretended device. test_pretended_device.py runs this file in a process of its own."""
+"""The public API on the simulated device, or on TEST_DEVICE. test_devices.py runs this in a process of its own."""
 
 import copy
 import io
+import os
+from collections import Counter
 from contextlib import nullcontext
 
 import pytest
@@ -13,7 +15,6 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 import uniform_prior
-from devices.pretended_device import DEVICE, NAME, Factories, traffic
 from own_divergence import Drifting
 from support import Net, assert_identical, batch, regularizer, train
 from task_support import classifier, images, labelled_batch
@@ -22,6 +23,13 @@ from uniform_prior.adapters import generic
 from uniform_prior.adapters.adda import Adda
 from uniform_prior.diagnostics import gradient_ratio
 
+if REAL := os.environ.get("TEST_DEVICE"):
+    NAME, DEVICE, Factories, traffic = REAL, torch.device(REAL, 0), nullcontext, Counter()
+    torch.backends.cudnn.allow_tf32 = False  # which rounds more than the comparisons with the CPU allow
+else:
+    from devices.simulated_device import DEVICE, NAME, Factories, traffic
+
+simulated_only = pytest.mark.skipif(bool(REAL), reason="reads the simulated device's counters or checks its rules")
 CPU = torch.device("cpu")
 ROWS, LABELS = torch.randn(40, 6, generator=torch.Generator().manual_seed(0)), torch.arange(40) % 4
 
@@ -39,7 +47,7 @@ def assert_as_on_the_cpu(work, tolerance=1e-4):
 
     expected, before = result(CPU), traffic["uploads"]
     torch.testing.assert_close(result(DEVICE), expected, rtol=tolerance, atol=tolerance)
-    assert traffic["uploads"] > before
+    assert REAL or traffic["uploads"] > before
 
 
 def on(device, tensor):
@@ -57,6 +65,7 @@ def prior_on(device, kind=Normal):
     return kind(torch.tensor(0.0, device=device), torch.tensor(2.0, device=device))
 
 
+@simulated_only
 def test_the_device_is_strict():
     here = torch.ones(3, device=DEVICE)
     with pytest.raises(RuntimeError, match="both the CPU and the device"):
@@ -129,6 +138,7 @@ def test_a_bad_batch_leaves_the_discriminator_alone(bad):
 
 
 @pytest.mark.parametrize(("divergence", "uploads"), list(zip(DIVERGENCES, [1, 1, 0, 0, 0, 2, 0], strict=True)))
+@simulated_only
 def test_a_call_of_the_regularizer_reads_nothing_from_the_device(divergence, uploads):
     model, inputs = Net().to(DEVICE), batch(0, device=DEVICE)[0]
     reg = regularizer(model.body, divergence=divergence)
@@ -138,6 +148,7 @@ def test_a_call_of_the_regularizer_reads_nothing_from_the_device(divergence, upl
     assert (traffic["waits"], traffic["uploads"]) == (0, uploads)
 
 
+@simulated_only
 def test_watching_the_features_never_waits(recwarn):
     reg, rows = regularizer(divergence=uniform_prior.FeatureL2()), torch.rand(50, 4)
     alive, dying = (part.to(DEVICE).requires_grad_() for part in (rows, rows * torch.tensor([0, 0, 1, 1])))
@@ -223,7 +234,7 @@ def test_augmentation_makes_one_copy_and_never_waits(augment, channels):
     pictures = pictures.to(DEVICE)
     traffic.clear()
     augment(pictures)
-    assert (traffic["waits"], traffic["uploads"]) == (0, 1)
+    assert REAL or (traffic["waits"], traffic["uploads"]) == (0, 1)
 
 
 @pytest.mark.parametrize("form", [lambda x, _: x.double(), lambda x, device: x.to(device)], ids=["float64", "there"])

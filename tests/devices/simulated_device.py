@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
-NAME = "pretended"
+NAME = "simulated"
 #: "uploads" are copies to the device, and "waits" are reads of its values by the host.
 traffic = Counter()
 _generator = torch.Generator().manual_seed(0)
@@ -50,7 +50,7 @@ class OnDevice(torch.Tensor):
     @staticmethod
     def __new__(cls, values):
         if values.dtype == torch.float64:
-            raise TypeError("The pretended device has no float64.")
+            raise TypeError("The simulated device has no float64.")
         wrapper = torch.Tensor._make_wrapper_subclass(
             cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=DEVICE
         )
@@ -150,11 +150,11 @@ def _check(operation, args, kwargs, lands_here):
     if kwargs.get("generator") is not None:
         raise RuntimeError(f"{operation} got a CPU generator for a tensor on the device.")
     if packet in _MISSING:
-        raise NotImplementedError(f"The pretended device has no {packet}.")
+        raise NotImplementedError(f"The simulated device has no {packet}.")
     if packet is aten.native_batch_norm_backward and args[1].dim() == 4 and not args[1].is_contiguous():
-        raise RuntimeError("The pretended device cannot train batch norm in channels last.")
+        raise RuntimeError("The simulated device cannot train batch norm in channels last.")
     if packet is aten.grid_sampler_2d and args[3] == 1:
-        raise RuntimeError("The pretended device has no border padding.")
+        raise RuntimeError("The simulated device has no border padding.")
     operands = (args[0], args[2:]) if packet in _TAKE_CPU_INDICES and _is_ours(args[0]) else (args, kwargs)
     written = args[0] if operation._schema.is_mutable else None
     for operand in tree_leaves(operands):
