@@ -1,4 +1,4 @@
-"""Every private name of torch that the library reads. tests/test_torch_private.py has a test for each.
+"""The private names of torch that we use, apart from nn.Module's own. tests/test_torch_private.py tests each.
 
 Most serve to find out whether a forward pass is still pending, for which torch has no public way.
 """
