@@ -9,7 +9,8 @@ demo: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/demo.py $(ARGS)
 
 docs: $(VENV)/.docs
-	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+	$(BIN)/python docs/assemble_site.py
+	PATH="$(abspath $(BIN)):$$PATH" zensical build --strict --clean
 
 tutorials: $(VENV)/.tutorials
 	$(BIN)/python docs/render_tutorials.py $(ARGS)
@@ -45,7 +46,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp an extra. torchmeta caps torch below 1.10, so it comes without its dependencies.
-$(VENV)/.benchmarks $(VENV)/.dev $(VENV)/.docs $(VENV)/.tutorials: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.benchmarks $(VENV)/.dev $(VENV)/.docs $(VENV)/.tutorials: $(VENV)/.%: pyproject.toml uniform_prior/_version.py | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	$(BIN)/python -m pip install --quiet --no-deps torchmeta==1.8.0
 	touch $@

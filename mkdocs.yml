@@ -1,20 +1,12 @@
+# Zensical reads this file. `make docs` first gathers the pages, with docs/assemble_site.py.
 site_name: uniform-prior
 site_description: A PyTorch plug-in for models that must transfer to unseen classes and domains
+docs_dir: build/pages
 site_dir: build/site
 use_directory_urls: false # so that the built pages also open as files
-exclude_docs: "*.py"
-hooks: [docs/site_hooks.py]
-watch: [README.md, CONTRIBUTING.md, integrations, uniform_prior]
 extra_css: [site.css]
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
-not_in_nav: /repository/
 
 theme:
-  name: material
   font: false
   icon:
     logo: material/dots-grid
@@ -41,6 +33,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
+          paths: [.]
           options:
             extensions: [docs/derived_classes.py]
             heading_level: 2
@@ -49,64 +42,79 @@ plugins:
             show_source: false
             merge_init_into_class: true
             separate_signature: true
+            show_signature_annotations: true
+            signature_crossrefs: true
             members_order: [__all__, source]
+            filters: ["!^_", "^__(len|getitem)__$"]
+            inherited_members: [classes, predict]
             line_length: 80
             docstring_section_style: list
 
 nav:
-  - Start:
-      - Overview: index.md
-      - tutorials/regularize.md
-      - tutorials/search_index.md
-      - tutorials/new_domain.md
-      - tutorials/few_shot.md
-  - How-to:
-      - regularizer.md
-      - does-it-help.md
-      - few-shot.md
-      - new-classes.md
-      - adapt-head.md
-      - train-encoder.md
-      - image-files.md
-      - extending.md
-      - Integrations:
-          - integrations.md
-          - integrations/generic.md
-          - integrations/timm.md
-          - integrations/metric_learning.md
-          - integrations/lightning.md
-          - integrations/accelerate.md
-          - integrations/transformers.md
-          - integrations/sentence_transformers.md
-          - integrations/peft.md
-          - integrations/sklearn.md
-          - integrations/torchmeta.md
-          - integrations/episodic_loaders.md
-          - integrations/adda.md
-          - integrations/distributed.md
-  - Methods:
-      - methods.md
-      - divergent-search.md
-      - augmented-tasks.md
-      - references.md
-  - Results:
-      - results.md # site_hooks.py adds the pages in results/
-      - default-benchmark.md
-      - regularizer-suite.md
-      - transfer-benchmark.md
-      - shift-benchmark.md
-      - dml-benchmarks.md
-      - meta-benchmarks.md
-      - benchmarks.md
-      - data.md
-  - Reference:
-      - api.md
-      - uniform_prior: reference/uniform_prior.md
-      - uniform_prior.evaluation: reference/evaluation.md
-      - uniform_prior.tasks: reference/tasks.md
-      - uniform_prior.adapters: reference/adapters.md
-      - devices-and-versions.md
-      - changelog.md
-  - Contributing:
-      - contributing.md
-      - architecture.md
+  - Getting started:
+      - Overview: README.md
+      - docs/tutorials/regularize.md
+      - docs/tutorials/search_index.md
+      - docs/tutorials/new_domain.md
+      - docs/tutorials/few_shot.md
+  - User guide:
+      - docs/regularizer.md
+      - docs/does-it-help.md
+      - docs/few-shot.md
+      - docs/new-classes.md
+      - docs/adapt-head.md
+      - docs/train-encoder.md
+      - docs/image-files.md
+      - docs/divergent-search.md
+      - docs/extending.md
+      - docs/devices-and-versions.md
+  - Integrations:
+      - docs/integrations.md
+      - docs/integrations/generic.md
+      - docs/integrations/timm.md
+      - docs/integrations/metric_learning.md
+      - docs/integrations/lightning.md
+      - docs/integrations/transformers.md
+      - docs/integrations/sentence_transformers.md
+      - docs/integrations/sklearn.md
+      - docs/integrations/torchmeta.md
+      - docs/integrations/episodic_loaders.md
+      - docs/integrations/adda.md
+      - docs/integrations/distributed.md
+  - Benchmarks:
+      - docs/results.md
+      - Full results:
+          - The default regularizer: docs/results/collapse.md
+          - Other regularizers: docs/results/regularizers.md
+          - Tuning the regularizers: docs/results/regularizers_tuning.md
+          - Long runs: docs/results/long_training.md
+          - New classes: docs/results/transfer.md
+          - A few labels: docs/results/few_labels.md
+          - A new domain: docs/results/domain_shift.md
+          - From a folder to a classifier: docs/results/routes.md
+          - Augmented views: docs/results/augmented_fewshot.md
+          - Divergent search: docs/results/divergent_fewshot.md
+          - Divergent search in long runs: docs/results/divergent_long.md
+          - Metric learning on CUB-200: docs/results/dml_cub.md
+          - Metric learning on Cars196: docs/results/dml_cars.md
+          - Meta-learning: docs/results/meta_fewshot.md
+          - Meta-learning across domains: docs/results/meta_urt.md
+          - Digits of another domain: docs/results/zsda_digits.md
+          - Distorted CIFAR-10: docs/results/ood_cifar.md
+          - Speed: docs/results/speed.md
+      - docs/benchmark-methods.md
+      - docs/benchmarks.md
+      - docs/data.md
+  - API reference:
+      - docs/api.md
+      - uniform_prior: docs/reference/uniform_prior.md
+      - uniform_prior.comparison: docs/reference/comparison.md
+      - uniform_prior.evaluation: docs/reference/evaluation.md
+      - uniform_prior.tasks: docs/reference/tasks.md
+      - uniform_prior.adapters: docs/reference/adapters.md
+      - docs/reference/types.md
+  - Changelog: CHANGELOG.md
+  - About:
+      - docs/references.md
+      - CONTRIBUTING.md
+      - docs/architecture.md

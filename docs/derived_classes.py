@@ -1,4 +1,4 @@
-"""Shows the reference the classes that adapters derive from their hosts at run time, and that no source file names."""
+"""Gives the reference the classes that adapters derive at run time, which no source file names."""
 
 import griffe
 
@@ -15,5 +15,6 @@ class DerivedClasses(griffe.Extension):
         adapters = pkg["adapters"]
         for public, private in WRITTEN_AS.items():
             written = adapters[private]
+            del adapters[private]  # or the page would show it under both names
             written.name = public.rpartition(".")[2]
             adapters.set_member(public, written)

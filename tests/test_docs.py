@@ -1,10 +1,10 @@
-import inspect
+import pkgutil
 import re
-import runpy
 from importlib import import_module
 
 import pytest
 
+import uniform_prior
 from support import ROOT, code_blocks, public_modules, run_page
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -36,20 +36,8 @@ def test_links_lead_to_files_and_sections(page):
     for path, section in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists()
-        assert not section or section in sections_of(target)
-
-
-def test_the_site_moves_links_and_leaves_code_alone():
-    from mkdocs.config.defaults import MkDocsConfig
-    from mkdocs.structure.files import File
-    from mkdocs.structure.pages import Page
-
-    file = File("index.md", None, "site", use_directory_urls=False)
-    file.abs_src_path = str(ROOT / "README.md")
-    rewrite = runpy.run_path(ROOT / "docs" / "site_hooks.py")["on_page_markdown"]
-    code = " `layers[0](x)`\n\n```python\nmodel[:2](x)  # `one`\n```\n"
-    moved = rewrite(f"[`a`](docs/api.md#b){code}[c](LICENSE)", Page(None, file, MkDocsConfig()))
-    assert moved == f"[`a`](api.md#b){code}[c](repository/LICENSE.md)"
+        generated = target.parent.name == "reference"  # `make docs` checks its anchors
+        assert not section or generated or section in sections_of(target)
 
 
 def sections_of(page):
@@ -58,13 +46,54 @@ def sections_of(page):
     return [re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_api_page_gives_every_public_name_with_its_defaults():
-    modules = map(import_module, public_modules())
-    page = " ".join((ROOT / "docs" / "api.md").read_text(encoding="utf-8").split())
-    for module in modules:
-        for name in module.__all__:
-            if f"| [`{name}`](extending.md" in page:  # users derive from it, or are handed it
-                continue
-            parameters = inspect.signature(getattr(module, name)).parameters.values()
-            bare = str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
-            assert name + re.sub(r"<function (\w+) at \w+>", r"\1", bare).replace("'", '"') in page
+def test_the_navigation_lists_every_page_once():
+    """Zensical checks links, but not this."""
+    listed = re.findall(r"\S+\.md$", (ROOT / "mkdocs.yml").read_text(encoding="utf-8"), re.MULTILINE)
+    assert sorted(listed) == sorted(page.relative_to(ROOT).as_posix() for page in PAGES)
+
+
+def test_the_site_gives_linked_source_files_a_page_and_leaves_code_alone(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs")
+    site = import_module("assemble_site")
+    monkeypatch.setattr(site, "ROOT", tmp_path)
+    monkeypatch.setattr(site, "PAGES", pages := tmp_path / "pages")
+    (tmp_path / "docs").mkdir()
+    for name in ("run.py", "plot.png", "README.md", "docs/site.css"):
+        (tmp_path / name).write_text(name)
+    (tmp_path / "docs/a.md").write_text("[a](../run.py) ![b](../plot.png) [c](../README.md) `layers[0](x)`")
+    site.main()
+    assert (pages / "docs/a.md").read_text() == "[a](../run.py.md) ![b](../plot.png) [c](../README.md) `layers[0](x)`"
+    assert '--8<-- "run.py"' in (pages / "run.py.md").read_text()
+    assert (pages / "plot.png").read_text() == "plot.png"
+
+
+def test_the_reference_covers_every_public_module_and_the_index_every_top_level_name():
+    reference = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs/reference").glob("*.md"))
+    assert set(public_modules()) <= set(re.findall(r"^::: (.*)", reference, re.MULTILINE))
+    index = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"#uniform_prior\.(\w+)\)", index)) == sorted(uniform_prior.__all__)
+
+
+@pytest.mark.parametrize(
+    ("name", "constant"),
+    [
+        ("UniformityRegularizer", "regularizer.state:FORMAT_VERSION"),
+        ("Uniformizer", "transfer.uniformizer:Uniformizer.FORMAT_VERSION"),
+        ("FewShotClassifier", "transfer.few_shot:FewShotClassifier.FORMAT_VERSION"),
+        ("NearestMean", "transfer.nearest_mean:NearestMean.FORMAT_VERSION"),
+        ("AdaptedHead", "transfer.adapted_head:AdaptedHead.FORMAT_VERSION"),
+        ("ConvEncoder", "tasks.encoder.network:FORMAT_VERSION"),
+        ("train_encoder", "tasks.encoder.checkpoint:VERSION"),
+        ("DivergentTaskSampler", "tasks.sampler:FORMAT_VERSION"),
+        ("Reptile", "tasks.reptile:FORMAT_VERSION"),
+        ("Adda", "adapters.adda:_FORMAT"),
+        ("compare", "comparison.storage:VERSION"),
+    ],
+)
+def test_the_list_of_stored_formats_gives_the_versions_in_the_code(name, constant):
+    (listed,) = re.findall(rf"^\| `{name}`.*\| (\d+) \|$", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
+    assert int(listed) == pkgutil.resolve_name(f"uniform_prior.{constant}")
+
+
+def test_the_citation_names_this_version():
+    assert f"version {uniform_prior.__version__}}}" in (ROOT / "docs/references.md").read_text(encoding="utf-8")

@@ -1,13 +1,12 @@
-"""Which folder may import which, as docs/architecture.md draws it."""
+"""Which folder may import which, in the order of the table in docs/architecture.md."""
 
 import ast
 import graphlib
-import re
 from importlib import import_module
 
 import pytest
 
-from support import ROOT
+from support import ROOT, public_modules
 
 LIBRARY = ROOT / "uniform_prior"
 # Besides itself and the shared modules, whose names start with an underscore.
@@ -66,9 +65,7 @@ def test_no_import_closes_a_cycle(folder):
 
 
 def is_public(name):
-    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    adapters = {f"uniform_prior.adapters.{host}" for host in re.findall(r"\[`(\w+)`\]\(integrations/", page)}
-    modules = {*re.findall(r"^## `(.*)`", page, re.MULTILINE), *adapters}
+    modules = public_modules()
     module, _, last = name.rpartition(".")
     return name in modules or (module in modules and last in getattr(import_module(module), "__all__", ()))
 

@@ -1,4 +1,4 @@
-"""The types that public signatures use for data. They are for readers and type checkers, and import no extra."""
+"""The kinds of data that the functions take."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
