@@ -11,23 +11,20 @@ from torch.nn.functional import normalize
 class DistanceWeightedMiner(nn.Module):
     """One triplet an anchor, its negative drawn against the density of distances on the sphere (Wu et al., 2017).
 
-    pytorch-metric-learning's scales the weights by the whole batch's largest. Those of other anchors then underflow,
-    and it drops them: most of the batch, with wide embeddings.
+    As in the authors' code, far negatives are not cut off. pytorch-metric-learning's miner scales the weights by the
+    whole batch's largest. Those of other anchors then underflow, and it drops them: most of the batch, if it is wide.
     """
 
-    NEAR, FAR = 0.5, 1.4
+    NEAR, OPPOSITE = 0.5, 1.999  # the density is zero at 0 and at 2
 
     @torch.no_grad()
     def forward(self, embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         unit, width = normalize(embeddings.nan_to_num()), embeddings.shape[1]
-        distances = torch.cdist(unit, unit)
-        negatives = labels[:, None] != labels
-        within_reach = negatives & (distances < self.FAR)
-        negatives = torch.where(within_reach.any(1, keepdim=True), within_reach, negatives)
-        distances = distances.clamp(self.NEAR, self.FAR)
+        distances = torch.cdist(unit, unit).clamp(self.NEAR, self.OPPOSITE)
         log_density = (width - 2) * distances.log() + (width - 3) / 2 * (1 - distances.square() / 4).log()
-        weights = (-log_density).masked_fill(~negatives, -torch.inf).softmax(1)
-        positives = (labels[:, None] == labels).fill_diagonal_(False).float()
+        same_class = labels[:, None] == labels
+        weights = (-log_density).masked_fill(same_class, -torch.inf).softmax(1)
+        positives = same_class.fill_diagonal_(False).float()
         return torch.arange(len(labels)), positives.multinomial(1)[:, 0], weights.multinomial(1)[:, 0]
 
 
@@ -48,7 +45,9 @@ def contrastive(classes: int, width: int) -> Objective:
 
 
 def margin(classes: int, width: int) -> Objective:
-    loss = losses.MarginLoss(margin=0.2, beta=1.2, learn_beta=True, num_classes=classes)
+    # The authors divide by the active triplets. The default divides by the active pairs, which nearly halves the loss.
+    reducer = reducers.AvgNonZeroReducer()
+    loss = losses.MarginLoss(margin=0.2, beta=1.2, learn_beta=True, num_classes=classes, reducer=reducer)
     return Objective(loss, DistanceWeightedMiner(), lr=5e-4)
 
 

@@ -11,6 +11,8 @@ DEFAULT = "default"  # not the paper's method: the regularizer with no arguments
 # A short run raises the network's rate. This variant raises the discriminator's too, to the network's mean rate.
 KEEPING_PACE = "uniformity, fast discriminator"
 SCHEDULES = ("none", "step", "cosine")
+# Raise a loss's number when its code changes, so that its stored runs, and no others, are done again.
+LOSS_REVISIONS = {"contrastive": 2, "margin": 2}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,7 @@ class Settings:
     uniformity: float = 0.0
     discriminator_lr: float = 1e-5
     feature_l2: float = 0.0
+    loss_revision: int = added_setting(1)
     authors_recipe: bool = added_setting(False)
     default_regularizer: bool = added_setting(False)
     curve: bool = added_setting(False)  # of Recall@1 on the test classes, on which nothing is chosen

@@ -15,6 +15,7 @@ from common.dml.settings import (
     BASELINE,
     DEFAULT,
     KEEPING_PACE,
+    LOSS_REVISIONS,
     REGULARIZED,
     SCHEDULES,
     VARIANTS,
@@ -120,7 +121,7 @@ def _cells(
         raise ValueError(f"--embedding must be at least 2, not {base.embedding}.")
     if base.cached_views and not backbones.has_known_stages(base.backbone):
         base = replace(base, cached_views=0)
-    table = {loss: replace(base, loss=loss) for loss in OBJECTIVES}
+    table = {loss: replace(base, loss=loss, loss_revision=LOSS_REVISIONS.get(loss, 1)) for loss in OBJECTIVES}
     standard = not chosen and not options.weights and options.folder is None
     if standard and options.scale != "smoke":
         table |= {cell: replace(base, **changes) for cell, changes in LITERATURE.items()}

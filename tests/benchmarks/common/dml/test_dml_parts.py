@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import cross_entropy, normalize, pad
 
 from common.dml import scores
 from common.dml.backbones import build_backbone, cut_off_early_stages, random_weights
@@ -68,8 +68,10 @@ def test_each_loss_follows_its_equation(name, points):
     else:
         anchors, positives, negatives = (embeddings[rows] for rows in objective.miner(3 * embeddings, labels))
         near, far = (anchors - positives).norm(dim=1), (anchors - negatives).norm(dim=1)
-        hinges = torch.cat([near - 1.2 + 0.2, 1.2 - far + 0.2]).relu()
-        expected = hinges[hinges > 0].mean() if name == "margin" else near.mean() + (1 - far).relu().mean()
+        triplets = [max(a - 1.2 + 0.2, 0) + max(1.2 - b + 0.2, 0) for a, b in zip(near, far, strict=True)]
+        active = [loss for loss in triplets if loss > 0]
+        assert ((near > 1.0) & (far < 1.4)).any()  # or dividing by active pairs would give the same
+        expected = sum(active) / len(active) if name == "margin" else near.mean() + (1 - far).relu().mean()
     torch.testing.assert_close(actual, expected)
     assert bool(objective.lr) == bool(list(objective.parameters()))
 
@@ -125,16 +127,22 @@ def test_one_close_negative_pair_costs_no_other_anchor_its_triplet(width):
 
 
 def test_negatives_are_drawn_against_the_density_of_their_distance():
-    distances = torch.tensor([0.1, 0.5, 1.0, 1.6])
-    angles = torch.cat([torch.zeros(2), 2 * (distances / 2).asin()]).repeat(2)
-    embeddings = torch.stack([angles.cos(), angles.sin(), torch.zeros(12)], 1)
-    labels = torch.tensor([0, 0, 1, 2, 3, 4]).repeat(2)
-    miner = OBJECTIVES["contrastive"](5, 3).miner
-    drawn = torch.cat([labels[miner(embeddings, labels)[2]][labels == 0] for _ in range(500)])
-    # In three dimensions the density is the distance. The first is raised to 0.5, and the last is out of reach.
-    torch.testing.assert_close(
-        drawn.bincount(minlength=5) / 2000, torch.tensor([0, 0.4, 0.4, 0.2, 0]), atol=0.04, rtol=0
-    )
+    width, distances = 5, [0.1, 0.5, 1.0, 1.4, 1.95]
+    angles = torch.cat([torch.zeros(100), 2 * (torch.tensor(distances) / 2).asin().repeat(2)])
+    embeddings = pad(torch.stack([angles.cos(), angles.sin()], 1), (0, width - 2))
+    labels = torch.cat([torch.zeros(100, dtype=torch.long), torch.arange(1, 6).repeat(2)])
+    miner = OBJECTIVES["contrastive"](6, width).miner
+    drawn = torch.cat([labels[miner(embeddings, labels)[2]][:100] for _ in range(200)])
+    weights = torch.zeros(6)
+    for label, distance in enumerate(distances, 1):
+        distance = max(distance, 0.5)
+        weights[label] = 1 / (distance ** (width - 2) * (1 - distance**2 / 4) ** ((width - 3) / 2))
+    torch.testing.assert_close(drawn.bincount() / len(drawn), weights / weights.sum(), atol=0.012, rtol=0)
+
+
+def test_opposite_embeddings_give_a_finite_loss():
+    embeddings = torch.tensor([[1.0], [1.0], [-1.0], [-1.0]]).expand(4, 8)
+    assert OBJECTIVES["margin"](2, 8)(embeddings, torch.tensor([0, 0, 1, 1])) == 0
 
 
 @pytest.mark.parametrize("size", [(1, 1), (2, 5), (3, 4), (4, 4), (5, 4)])
