@@ -1,66 +1,88 @@
-"""The recipe of the first paper's authors in long runs: its gain against the length of training."""
+"""The adversarial regularizer in long runs: its gain against the number of discriminator updates."""
 
+import argparse
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import zsda_digits
-from common import data
 from common.dml import backbones
+from common.dml.settings import BASELINE, CONTROL, LOSS_REVISIONS, REGULARIZED, VARIANTS
 from common.dml.table import CPU, PAPER, SMOKE
 from common.dml.training import train_and_score
 from common.gain_curves import plot_gain_curves
 from common.harness import Benchmark, Cell, Options, Run, main
-from common.harness.summary import mean_change
+from common.harness.options import checked
 from common.optional_data import present
 from common.own_weight import with_weight_flag
 
-VARIANTS: dict[str, dict[str, Any]] = {
-    "none": {},
-    "the authors' recipe": {"uniformity": 0.2, "authors_recipe": True},
-    "feature L2": {"feature_l2": 0.1},
-}
-# The rates are constant, so each point of a curve is also the end of a shorter run.
-_AUTHORS: dict[str, Any] = {"loss": "margin", "embedding": 512, "schedule": "none", "curve": True}
+PAPERS = {BASELINE: {}, "the paper's setting": VARIANTS[REGULARIZED], CONTROL: VARIANTS[CONTROL]}
+AUTHORS = {BASELINE: {}, "the authors' recipe": {"uniformity": 0.2, "authors_recipe": True}, CONTROL: VARIANTS[CONTROL]}
 BIRDS = {
-    "smoke": replace(SMOKE, **_AUTHORS),
-    "cpu": replace(
-        CPU, **_AUTHORS, stored_size=(128, 128), size=(128, 128), batch=32, speedup=1.0, epochs=60, evaluations=10
-    ),
-    "paper": replace(PAPER, **_AUTHORS, epochs=200, evaluations=20),
+    "smoke": SMOKE,
+    "cpu": replace(CPU, stored_size=(128, 128), size=(128, 128), batch=32, speedup=1.0),
+    "paper": PAPER,
 }
 DIGITS = {
     "smoke": replace(zsda_digits.SMOKE, curve=True),
     "cpu": zsda_digits.Settings(steps=10_000, batch=64, curve=True),
     "paper": zsda_digits.Settings(steps=100_000, curve=True),
 }
+UPDATES = {"smoke": 2, "cpu": 2000, "paper": 2000}
+UPDATES_BETWEEN_SCORES = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count = checked(int, lambda value: value > 0, "a whole number of at least 1")
+    parser.add_argument("--updates", type=count, metavar="N", help="of the discriminator on CUB (default: 2000)")
 
 
 def cells(options: Options) -> Iterator[Cell]:
-    sets = {name: data.load(name.lower(), options.data, size=zsda_digits.SIDE) for name in zsda_digits.SUBSETS}
-    for source, target in (("MNIST", "USPS"), ("USPS", "MNIST")):
+    yield from digit_cells(options)
+    yield from bird_cells(options)
+
+
+def digit_cells(options: Options) -> Iterator[Cell]:
+    sets = present(["mnist", "usps"], options, size=zsda_digits.SIDE)
+    for source, target in (("MNIST", "USPS"), ("USPS", "MNIST")) if len(sets) == 2 else ():
         digits = replace(DIGITS[options.scale], source_images=zsda_digits.SUBSETS[source])
         yield Cell(
             name=f"LeNet {source}→{target}",
-            data=[sets[source], sets[target]],
+            data=[sets[source.lower()], sets[target.lower()]],
             settings=digits,
-            variants=VARIANTS,
+            variants=AUTHORS,
             departures=f"{digits.steps:,} steps of {digits.batch} images; the recipe is from the authors' metric "
             f"learning, with chunks of {zsda_digits.CHUNK} features, not 128",
         )
-    birds = BIRDS[options.scale]
+
+
+def bird_cells(options: Options) -> Iterator[Cell]:
+    updates = options.updates or UPDATES[options.scale]
+    # The learning rates are constant, so each point of a curve is also the end of a shorter run.
+    birds = replace(
+        BIRDS[options.scale],
+        loss="margin",
+        loss_revision=LOSS_REVISIONS["margin"],
+        embedding=512,
+        schedule="none",
+        epochs=0,
+        evaluations=max(updates // UPDATES_BETWEEN_SCORES, 1),
+        curve=True,
+    )
     weights = backbones.random_weights if options.scale == "smoke" else backbones.published_weights
     for images in present(["cub"], options, size=birds.stored_size).values():
-        yield Cell(
-            name="CUB, margin loss",
-            data=[images, weights(birds.backbone)],
-            settings=birds,
-            variants=VARIANTS,
-            departures=f"{birds.epochs} epochs in batches of {birds.batch} at {birds.size[0]} px, where the authors "
-            "take 200 of 112 at 224; a fifth of the training classes validates, and chooses the checkpoint"
-            + "; only the last block trains, on fixed crops"
-            * bool(birds.cached_views),
-        )
+        for pace, steps, variants in (("step", updates, PAPERS), ("tenth step", 10 * updates, AUTHORS)):
+            yield Cell(
+                name=f"CUB, an update every {pace}",
+                data=[images, weights(birds.backbone)],
+                settings=replace(birds, steps=steps),
+                variants=variants,
+                departures=f"the margin loss for {steps:,} steps of {birds.batch} images at {birds.size[0]} px, where "
+                "the authors take about 10,000 of 112 at 224; a fifth of the training classes validates, and chooses "
+                "the checkpoint in the table"
+                + "; only the last block trains, on fixed crops"
+                * bool(birds.cached_views),
+            )
 
 
 def run(run: Run[Any]) -> dict[str, float]:
@@ -72,12 +94,12 @@ def run(run: Run[Any]) -> dict[str, float]:
 BENCHMARK = with_weight_flag(
     Benchmark(
         name="long_training",
-        title="The authors' later regularizer in long runs, with task losses that differ from theirs",
+        title="The adversarial regularizer in long runs",
         cells=cells,
         run=run,
         metrics={"score": "Accuracy on the target's test images, or Recall@1 on the test classes (%)"},
+        add_arguments=add_arguments,
         plot=plot_gain_curves,
-        summary=lambda results: mean_change(results, list(VARIANTS)[1:]),
         captions={"": "Each variant's gain over no regularizer against the steps of training, with 95% intervals"},
     )
 )

@@ -8,7 +8,7 @@ from common.gain_curves import gain_curve
 
 def test_each_curve_starts_level_and_ends_at_the_scored_gain(tmp_path):
     results = smoke(long_training.BENCHMARK, small_data.write(tmp_path / "data", "mnist", "usps", "cub"), tmp_path)
-    assert len(results.rows) == 9
+    assert len(results.rows) == 12
     for row in (row for row in results.rows if row.baseline):
         baseline = results.row(row.cell, row.baseline)
         steps, gains = gain_curve(row, baseline)

@@ -49,10 +49,15 @@ class CachedViews:
         self._views = views.to(device)
 
     def for_training(self, indices: Tensor) -> Tensor:
-        return self._views[torch.randint(len(self._views), indices.shape), indices].float()
+        return self._gather(torch.randint(len(self._views), indices.shape), indices)
 
     def for_evaluation(self, indices: Tensor) -> Tensor:
-        return self._views[0, indices].float()
+        return self._gather(torch.zeros_like(indices), indices)
+
+    def _gather(self, views: Tensor, indices: Tensor) -> Tensor:
+        # Indices that are left on the CPU would wait for the GPU.
+        views, indices = torch.stack([views, indices]).to(self._views.device, non_blocking=True)
+        return self._views[views, indices].float()
 
 
 @torch.no_grad()

@@ -77,14 +77,19 @@ def train(
     if objective.lr:
         optimizers["objective optimizer"] = torch.optim.Adam(objective.parameters(), objective.lr * settings.speedup)
     batches = ClassBatches(labels, classes, settings.batch)
-    steps = settings.epochs * steps_an_epoch(labels, classes, settings.batch)
+    steps = settings.steps or settings.epochs * steps_an_epoch(labels, classes, settings.batch)
 
     def step(index: int) -> Tensor:
         with draws_of(run.seed, index):
             rows = batches.draw()
             maps = model.forward_features(inputs.for_training(rows))
-        loss = objective(model.forward_head(maps).cpu(), labels[rows])
-        (loss if reg is None else loss.to(run.device) + reg()).backward()
+        embeddings = model.forward_head(maps)
+        # Carrying the gradient back by hand leaves this copy as the step's only wait for a GPU.
+        on_cpu = embeddings.detach().cpu().requires_grad_()
+        loss = objective(on_cpu, labels[rows])
+        loss.backward()
+        carried = (embeddings * on_cpu.grad.to(run.device, non_blocking=True)).sum()
+        (carried if reg is None else carried + reg()).backward()
         for optimizer in optimizers.values():
             optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate_factor(settings.schedule, index / steps)
             optimizer.step()
