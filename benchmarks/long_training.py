@@ -28,7 +28,7 @@ DIGITS = {
     "cpu": zsda_digits.Settings(steps=10_000, batch=64, curve=True),
     "paper": zsda_digits.Settings(steps=100_000, curve=True),
 }
-UPDATES = {"smoke": 2, "cpu": 2000, "paper": 2000}
+UPDATES = {"smoke": 5, "cpu": 2000, "paper": 2000}
 UPDATES_BETWEEN_SCORES = 100
 
 
