@@ -48,12 +48,10 @@ for _ in range(300):
 before = target_accuracy()
 
 # Stage 2: the encoder changes in place, and the classifier on top of it stays as it is.
-# --8<-- [start:adapt]
 adda = Adda(encoder, regularizer=reg, hidden=(100, 100))
 for _ in range(400):
     source_images, target_images = source[batch_of(source)], target[batch_of(target)]
     stats = adda.step(source_images, target_images)  # no labels
-    # --8<-- [end:adapt]
 after = target_accuracy()
 
 print(f"accuracy on the target: {before:.2f} before adaptation, {after:.2f} after")

@@ -12,7 +12,6 @@ from uniform_prior import UniformityRegularizer
 from uniform_prior.adapters.lightning import UniformityMonitor
 
 
-# --8<-- [start:module]
 class Classifier(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
@@ -26,7 +25,6 @@ class Classifier(lightning.LightningModule):
     def training_step(self, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
         points, labels = batch
         return nn.functional.cross_entropy(self(points), labels) + self.reg()  # added: + self.reg()
-        # --8<-- [end:module]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=2e-2)

@@ -19,7 +19,6 @@ def new_classes(count: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 torch.manual_seed(0)
-# --8<-- [start:train]
 backbone = nn.Sequential(nn.Linear(32, 64), nn.ReLU())
 model = nn.Sequential(backbone, nn.Linear(64, 16))
 miner = miners.MultiSimilarityMiner()
@@ -34,7 +33,6 @@ for _ in range(150):
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    # --8<-- [end:train]
 
 points, labels = new_classes(20, 10)
 calculator = AccuracyCalculator(include=("precision_at_1",), k=1, knn_func=CustomKNN(CosineSimilarity()))

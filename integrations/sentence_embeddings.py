@@ -43,19 +43,15 @@ with tempfile.TemporaryDirectory() as folder:
     arguments = SentenceTransformerTrainingArguments(
         folder, max_steps=30, per_device_train_batch_size=16, learning_rate=5e-3, save_strategy="no", report_to="none"
     )
-    # --8<-- [start:train]
     loss = CachedMultipleNegativesRankingLoss(model, mini_batch_size=8)
     reg = UniformityRegularizer(model[1])  # the pooled embeddings, before they are normalised
     UniformityTrainer(model, arguments, train_dataset=pairs, loss=loss, regularizer=reg).train()
-    # --8<-- [end:train]
 
     texts = questions(topics)
-    # --8<-- [start:uniformizer]
     embeddings = model.encode(texts, convert_to_tensor=True)
     model.append(UniformizerModule(Uniformizer().fit(embeddings, labels=topics)))  # labels are optional
     model.save(f"{folder}/final", create_model_card=False)
     loaded = SentenceTransformer(f"{folder}/final", local_files_only=True, trust_remote_code=True)
-    # --8<-- [end:uniformizer]
     scores = evaluation.retrieval(loaded.encode(questions(topics), convert_to_tensor=True), topics)
 
 recall = scores["recall@1"]

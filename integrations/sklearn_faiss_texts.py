@@ -57,11 +57,9 @@ try:
 except (OSError, ValueError) as error:
     parser.error(f"{error}\nCheck --model and --out.")
 
-# --8<-- [start:classify]
 features = encoder.encode(texts.tolist())  # once, and not again for each fold
 estimator = FewShotEstimator().fit(features, labels)
 classify = make_pipeline(FunctionTransformer(encoder.encode), estimator)
-# --8<-- [end:classify]
 
 # --8<-- [start:index]
 uniformizer = UniformizerTransformer().fit(features)

@@ -24,7 +24,6 @@ model = timm.create_model("test_resnet", num_classes=2)  # a tiny ResNet; any ot
 model.set_grad_checkpointing()  # type: ignore[operator]
 loader = [stripes(16) for _ in range(40)]
 
-# --8<-- [start:train]
 optimizer = create_optimizer_v2(model, "adamw", lr=3e-3)
 reg = attach(model, optimizer=optimizer)  # added; optimizer= is only for checkpoints
 
@@ -33,17 +32,14 @@ for images, labels in loader:
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    # --8<-- [end:train]
 
 with tempfile.TemporaryDirectory() as folder:
-    # --8<-- [start:resume]
     CheckpointSaver(model, optimizer, checkpoint_dir=folder).save_checkpoint(epoch=0)
 
     resumed = timm.create_model("test_resnet", num_classes=2)
     resumed_optimizer = create_optimizer_v2(resumed, "adamw", lr=3e-3)
     resumed_reg = attach(resumed, optimizer=resumed_optimizer)  # before the checkpoint is loaded
     resume_checkpoint(resumed, f"{folder}/last.pth.tar", resumed_optimizer)
-    # --8<-- [end:resume]
 
 images, labels = stripes(200)
 with torch.no_grad():

@@ -13,7 +13,6 @@ def main() -> None:
     linear = torchmeta.modules.MetaLinear
     model = torchmeta.modules.MetaSequential(linear(1, 40), nn.ReLU(), linear(40, 40), nn.ReLU(), linear(40, 1))
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
-    # --8<-- [start:train]
     reg = attach_maml(model)  # added
 
     def query_loss(batch: dict[str, list[Tensor]]) -> Tensor:
@@ -29,7 +28,6 @@ def main() -> None:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        # --8<-- [end:train]
 
     training, testing = (torchmeta.toy.helpers.sinusoid(shots=10, num_tasks=1200, seed=seed) for seed in (0, 1))
     held_out = next(iter(torchmeta.utils.data.BatchMetaDataLoader(testing, batch_size=50)))

@@ -23,7 +23,6 @@ def main() -> None:
     training = TensorDataset(images[:1500], labels[:1500])
     sampler: DistributedSampler = DistributedSampler(training)
 
-    # --8<-- [start:train]
     encoder = nn.Sequential(nn.Linear(64, 64), nn.ReLU())
     model = DistributedDataParallel(nn.Sequential(encoder, nn.Linear(64, 10)).to(device))
     reg = UniformityRegularizer(encoder)  # added
@@ -35,7 +34,6 @@ def main() -> None:
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            # --8<-- [end:train]
 
     with torch.no_grad():
         accuracy = (model.module(images[1500:].to(device)).argmax(1).cpu() == labels[1500:]).float().mean()

@@ -45,11 +45,9 @@ with tempfile.TemporaryDirectory() as folder:
         report_to="none",
     )
     dataset = sentences(960)
-    # --8<-- [start:train]
     reg = UniformityRegularizer(model.base_model)  # the mean of each text's last hidden states
     trainer = UniformityTrainer(model, arguments, data_collator=collate, train_dataset=dataset, regularizer=reg)
     trainer.train()
-    # --8<-- [end:train]
     result = trainer.predict(sentences(200))
 
 accuracy = (result.predictions.argmax(axis=1) == result.label_ids).mean()

@@ -16,9 +16,15 @@ def trains_the_backbone(names):
     assert next(names["model"].parameters()).grad.any()
 
 
-def counts_both_views(names):
-    both = names["torch"].cat([names["first"], names["second"]])
-    assert names["criterion"].regularizer.stats()["feature_mean"] == pytest.approx(both.mean().item(), abs=1e-6)
+def regularizes_a_trained_model(names):
+    assert names["reg"].stats()["entropy"] > 0
+
+
+def uniformizes_a_trained_model(names):
+    regularizes_a_trained_model(names)
+    loaded = names["SentenceTransformer"]("runs/uniformized", trust_remote_code=True)
+    assert isinstance(loaded[-1], names["UniformizerModule"])
+    assert loaded.encode(names["questions"]) == pytest.approx(names["model"].encode(names["questions"]), abs=1e-4)
 
 
 def gives_both_shapes(names):
@@ -37,7 +43,7 @@ def gives_tasks_of_the_data_sets_sizes(names):
 
 
 def learns_the_digits(names):
-    assert min(names["scores"].mean(), names["search"].best_score_) > 0.75
+    assert min(names["scores"].mean(), names["pipeline"].score(names["X"][300:], names["y"][300:])) > 0.75
 
 
 # The pages that have literal blocks, and what must hold once those have run in order.
@@ -45,9 +51,12 @@ EXECUTED = {
     "episodic_loaders.md": gives_both_shapes,
     "generic.md": trains_the_backbone,
     "lightning.md": defines_a_data_module,
-    "metric_learning.md": counts_both_views,
+    "metric_learning.md": trains_the_backbone,
+    "sentence_transformers.md": uniformizes_a_trained_model,
     "sklearn.md": learns_the_digits,
+    "timm.md": trains_the_backbone,
     "torchmeta.md": gives_tasks_of_the_data_sets_sizes,
+    "transformers.md": regularizes_a_trained_model,
     "../devices-and-versions.md": trains_the_backbone,
 }
 
@@ -68,11 +77,32 @@ def test_each_python_block_is_included_from_a_program_or_executed(page):
         assert f"](../../{program})" in text, "GitHub does not expand includes, so link the program"
 
 
+@pytest.mark.parametrize("page", sorted(PAGES.rglob("*.md")), ids=lambda page: page.name)
+def test_the_first_block_is_whole_and_an_excerpt_is_called_one(page):
+    excerpts = re.findall(r'((?:.+\n)+)\n```python\n--8<-- "[^"]+:\w+"', page.read_text(encoding="utf-8"))
+    assert all("excerpt" in introduction for introduction in excerpts)
+    include = INCLUDE.fullmatch(code_blocks(page, "python")[0])
+    assert not (include and include[2]), "a reader copies the first block, so it must run by itself"
+
+
+def write_small_bert(folder):
+    """A folder of that name takes the place of the download."""
+    from transformers import AutoTokenizer, BertConfig, BertModel
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "about", "card", "cash", "fee", "is", "loan", "my", "pin", "refund", "the", "where"]
+    config = BertConfig(vocab_size=len(words), hidden_size=24, intermediate_size=24, num_hidden_layers=1)
+    BertModel(config).save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(words))
+    AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+
+
 @pytest.mark.parametrize("page", EXECUTED)
 def test_the_literal_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page == "torchmeta.md":
         write_torchmeta_folders(tmp_path / "data")
+    if page.endswith("transformers.md"):
+        write_small_bert(tmp_path / "sentence-transformers" / "all-MiniLM-L6-v2")
     names = {}
     for block in code_blocks(PAGES / page, "python"):
         if not INCLUDE.fullmatch(block):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from full_disk import room_for
-from support import ROOT, code_blocks, run_page
+from support import ROOT, run_page
 from uniform_prior import compare
 from uniform_prior.comparison.runs import describe
 
@@ -238,14 +238,27 @@ def test_missing_scipy_is_named_before_any_training(monkeypatch):
         compare(Training(1), SETTINGS)
 
 
-def test_the_table_is_the_one_in_the_manual():
+def test_the_table_gives_the_verdicts_the_notes_and_the_other_means():
     scores = {
         "none": [70.0, 74.0, 68.0, 77.0, 71.0],
         "uniformity": [73.1, 76.2, 71.3, 79.4, 74.6],
         "feature L2": [71.5, 73.6, 69.9, 77.2, 72.4],
     }
     result = compare(lambda row, seed: {"accuracy": row[seed], "epochs": 30}, scores)
-    assert f"{result}\n" == code_blocks(ROOT / "docs/does-it-help.md", "text")[0]
+    assert str(result).splitlines() == [
+        "accuracy, higher is better, over 5 paired seeds",
+        "",
+        "Setting     Seeds   Mean  Difference    95% interval  Verdict",
+        "none            5  72.00                              baseline",
+        "uniformity      5  74.92       +2.92  [+1.99, +3.85]  helps",
+        "feature L2      5  72.92       +0.92  [-0.60, +2.44]  no clear difference",
+        "",
+        "feature L2: If the difference is as large as it looks, about 14 seeds might settle it.",
+        "The intervals are widened so that they all hold at once.",
+        "",
+        "Other means  none  uniformity  feature L2",
+        "epochs         30          30          30",
+    ]
 
 
 def test_the_table_lines_up_whatever_the_names_and_the_scale():

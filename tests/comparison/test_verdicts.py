@@ -76,11 +76,12 @@ def test_false_verdicts_stay_at_the_stated_rate(noise, settings, seeds, lowest):
 
 
 @pytest.mark.slow
-def test_the_manuals_table_of_false_verdicts():
+def test_the_manuals_rates_of_false_verdicts():
     page = (ROOT / "docs/does-it-help.md").read_text(encoding="utf-8")
-    for noise in NOISE:
-        rates = [false_verdict_rate(noise, *study, 10_000) for study in [(2, 3), (2, 5), (5, 5), (2, 20)]]
-        assert " | ".join(f"{rate:.1%}" for rate in rates) in page, (noise, rates)
+    studies = [(2, 3), (2, 5), (5, 5), (2, 20)]
+    worst = {noise: max(false_verdict_rate(noise, *study, 10_000) for study in studies) for noise in NOISE}
+    assert f"up to {worst.pop('skewed setting'):.1%}" in page
+    assert f"at most {max(worst.values()):.1%}" in page
 
 
 def test_all_intervals_cover_the_true_differences_at_once():

@@ -19,7 +19,10 @@ from uniform_prior._support.student import (
 Verdict = Literal["helps", "hurts", "no clear difference", "no verdict"]
 Pair = tuple[float, float]  # the setting's score and the baseline's
 
-IGNORES_SETTING = "It scored exactly as the baseline did on every seed. Check that train uses its setting."
+IGNORES_SETTING = (
+    "It scored exactly as the baseline did on every seed. Check that train uses its setting. "
+    "The default regularizer also changes nothing if the features never collapse."
+)
 IGNORES_SEED = "Every seed gave the same scores. Check that train uses its seed and sets no fixed one of its own."
 POWER = 0.8
 MOST_SEEDS = 1000
