@@ -57,6 +57,12 @@ def pickled_regularizer(attributes: dict[str, Any], trends: Any) -> dict[str, An
     return attributes | {"_trends": trends, "_stats": stats, "_is_default": False}
 
 
+def pickled_capture(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    """0.2 stored None for the handle of a layer that was gone."""
+    hook, *handles, pooling = state
+    return hook, *filter(None, handles), pooling
+
+
 def described_regularizer(saved: object, today: object) -> object:
     """A checkpoint of `train_encoder` names its regularizer's divergence, and the default one has changed."""
     library = import_module("uniform_prior")

@@ -192,6 +192,16 @@ def test_a_regularizer_without_its_model_can_be_copied_again_and_again(duplicate
     twin.remove()
 
 
+def test_a_regularizer_that_0_2_pickled_without_its_model_can_be_copied_and_removed():
+    reg = regularizer(Net().body)
+    hook, *_, pooling = reg._capture.__getstate__()
+    reg._capture.__setstate__((hook, None, pooling))  # as 0.2 stored it
+    twin = copy.deepcopy(reg)
+    twin.remove()
+    with pytest.raises(RuntimeError, match="hook has been removed"):
+        twin()
+
+
 def test_copies_of_an_unused_regularizer_may_see_different_widths():
     template = regularizer()
     for width, reg in ((3, copy.deepcopy(template)), (5, copy.deepcopy(template)), (7, template)):

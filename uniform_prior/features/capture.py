@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils.hooks import RemovableHandle
 
+from uniform_prior import _migrations
 from uniform_prior._support.copying import copyable_handles
 from uniform_prior._support.torch_private import (
     CAN_READ_GRAPHS,
@@ -199,13 +200,13 @@ class Capture:
         return self._hook, *copyable_handles(self._handles), self._hook.pooling
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._hook, *self._handles, self._hook.pooling = state
+        self._hook, *self._handles, self._hook.pooling = _migrations.pickled_capture(state)
 
     def __del__(self) -> None:
         self._switch_off()  # not removed: the collector may run while torch iterates over the layer's hooks
 
     def remove(self) -> None:
-        for handle in filter(None, self._handles):
+        for handle in self._handles:
             handle.remove()
         self._switch_off()
 
