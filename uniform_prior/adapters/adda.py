@@ -32,6 +32,9 @@ class Adda:
     It trains `encoder` in place, until a discriminator takes its outputs on target data for its former outputs on
     source data. The aim is that a classifier trained on those former outputs then works on the target data too.
 
+    Only parameters that require gradients adapt, and in train mode so do batch-norm statistics. Autocast needs no
+    `GradScaler`. bfloat16 weights are updated through float32 copies, and float16 weights are refused.
+
     Args:
         encoder: Trained on the source data, and already on its device. It stays in the mode that you set.
         regularizer: Added to the encoder's loss on the target data. It hooks a layer of `encoder`, or has no layer

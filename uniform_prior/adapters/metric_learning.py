@@ -15,7 +15,7 @@ class RegularizedLoss(nn.Module):
     """A loss of pytorch-metric-learning plus the regularizer's term, called just as that loss is.
 
     Make this the outermost wrapper, around `CrossBatchMemory` and `DistributedLossWrapper`: the latter multiplies
-    all that it wraps by the number of ranks.
+    all that it wraps by the number of ranks. With `DoNothingReducer`, the returned dict gains `uniformity_loss`.
 
     Args:
         loss: The loss to wrap.

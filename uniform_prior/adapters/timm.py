@@ -25,6 +25,9 @@ def attach(model: nn.Module, *, optimizer: Optimizer | None = None, **options: A
     They are what `model.forward_head(..., pre_logits=True)` gives. They are taken as they enter the classifier, which
     gradient checkpointing never skips. So call this after `reset_classifier`, which replaces that layer.
 
+    A distilled model gives the mean of both classifiers' inputs, and a branched one its branches side by side. Head
+    dropout is part of the features. To leave it out of a ResNet's, use `UniformityRegularizer(model.global_pool)`.
+
     Args:
         model: A timm model. A `features_only` model gives its last map instead.
         optimizer: If given, the regularizer's state is saved and loaded as part of that optimizer's. So timm's

@@ -20,6 +20,10 @@ class _Regularized(KeepsRegularizer):
     Padding does not count, and a packed batch gives one row a text. To extend another trainer, derive from both:
     `class Mine(UniformityTrainer, Seq2SeqTrainer)`.
 
+    The term is scaled like the task loss under gradient accumulation. To learn how the model scales that, the trainer
+    may run the first batch three more times, which changes neither the model nor the random state. Logs gain
+    `uniformity/<name>` entries, and checkpoints gain `uniformity_regularizer.pt` unless `save_only_model=True`.
+
     Args:
         *args: Those of `Trainer`.
         regularizer: It must be hooked on a layer of the model, such as `model.base_model`.

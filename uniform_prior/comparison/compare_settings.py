@@ -36,20 +36,24 @@ def compare(
     results_file: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Comparison:
-    """Trains every setting on the same seeds, and says which of them help against the first.
+    """Trains every setting on the same seeds, and reports which of them beat the first.
 
-    If a run raises or is interrupted, the exception passes on with the finished runs as its `comparison` attribute.
+    If a run raises or is interrupted, the exception carries the finished runs as its `comparison` attribute. In a
+    notebook, you can rescue them with `sys.last_value.comparison.save(path)`. Under `torchrun`, return the same score
+    on every rank.
+
     Needs SciPy: `pip install 'uniform-prior[analysis]'`.
 
     Args:
         train: `train(setting, seed)` trains a fresh model and returns its score, or a dict of metrics. The global
             generators of Python, NumPy and torch are seeded for each call and restored after it.
-        settings: Anything that `train` understands, by name. The first is the baseline.
+        settings: A dict of named values that `train` understands and does not change. The first is the baseline.
         seeds: How many seeds, counted from 0, or the seeds themselves.
         metric: The entry of the dict to judge. The default is the first that is a single number.
         higher_is_better: False for a loss or an error rate.
         confidence: The chance that all the intervals hold at once.
-        results_file: Each finished run is added to this file, and the runs that it holds are not repeated.
+        results_file: Each finished run is added to this file, and the runs that it holds are not repeated, even
+            failed ones. Start a new file when `train` or the data change, since only a changed setting is noticed.
         progress: Whether to write a line to stderr after each run.
 
     Returns:

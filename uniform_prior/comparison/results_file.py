@@ -14,7 +14,7 @@ from uniform_prior.comparison.runs import as_python
 
 
 class ResultsFile:
-    """One JSON object a line. It is only ever appended to, so a kill or a full disk costs one line at most.
+    """A file with one JSON object per line. It is only appended to, so a crash or a full disk costs one line at most.
 
     Examples:
         >>> from uniform_prior.comparison import ResultsFile

@@ -31,14 +31,18 @@ _ROUNDING = 1e-6  # of the largest score, which may have been a float32
 
 @dataclass(frozen=True)
 class Difference:
-    """A setting's score minus the baseline's.
+    """A setting's score minus the baseline's, with a paired t interval.
+
+    Leaving out runs that failed flatters the side that failed. A verdict therefore stands only if it goes against that
+    side, or if both failed on the same seeds.
 
     Attributes:
-        mean: Over the seeds on which both have a finite score.
+        mean: The mean difference, over the seeds on which both have a finite score.
         interval: Its low and high end, or two NaNs where the runs show no spread to build it from.
         pairs: The number of those seeds.
         verdict: `"helps"`, `"hurts"`, `"no clear difference"`, or `"no verdict"` with the reason in `notes`.
-        seeds_needed: With no clear difference, how many seeds in all might settle it. None beyond 1,000.
+        seeds_needed: With no clear difference, roughly how many seeds in all would detect a difference of this size
+            with 80% power. It is None beyond 1,000.
         notes: What to know before trusting the figures.
     """
 
@@ -53,7 +57,7 @@ class Difference:
 def paired_difference(
     scores: Iterable[float], baseline: Iterable[float], *, higher_is_better: bool = True, confidence: float = 0.95
 ) -> Difference:
-    """Judges runs that you trained elsewhere as `compare` would. Both lists hold one score a seed, in the same order.
+    """Judges runs that you trained elsewhere as `compare` would. Both lists hold one score per seed, in the same order.
 
     Needs SciPy: `pip install 'uniform-prior[analysis]'`.
 

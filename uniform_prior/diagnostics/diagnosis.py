@@ -49,11 +49,15 @@ class Diagnosis:
         rows: The number of inputs.
         width: The number of units after pooling.
         distance_to_prior: The Wasserstein-1 distance from a unit's values to the prior, averaged over the units.
-        effective_rank: How many directions the centred features use, from 0 to `width`.
-        spectral_decay: KL(uniform ‖ normalised singular values) of the rows at unit length. Lower is flatter.
+            After a ReLU it is at least 0.25 from the default prior.
+        effective_rank: How many directions the centred features use, from 0 to `width`. It is the exponential of the
+            entropy of their normalised singular values.
+        spectral_decay: KL(uniform ‖ normalised singular values) of the features at unit length. It is 0 when all
+            directions are used equally.
         density: The mean cosine distance within classes over that between class centres. None without labels,
             and NaN where all centres point the same way.
-        dead_units: The share of the units, from 0 to 1, that have the same value for every input.
+        dead_units: The fraction of units that have the same value for every input. With fewer than about 1,000
+            inputs, a unit that rarely fires may look dead too.
     """
 
     rows: int
@@ -93,13 +97,15 @@ def diagnose(
 ) -> Diagnosis:
     """Measures how features fill their space. Print the result to see the measures.
 
-    Features that are not finite give NaN and a warning.
+    Features that are not finite give NaN and a warning. Compare sets with equally many samples. The work runs on the
+    CPU, and the number of samples and the width must not both exceed 8,192.
 
     Args:
-        features: A tensor or an array with one row an input, of any float type and on any device.
-        labels: One integer, boolean or string a row, and None, NaN or -1 for none. Only the density needs them.
+        features: A tensor or an array with one row per input, of any float type and on any device.
+        labels: One integer, boolean or string per row, and None, NaN or -1 for none. Only the density needs them.
         prior: As for the regularizer. The default is `Uniform(-1, 1)`.
-        pool: How to get (rows, width) from maps or tokens, as for the regularizer.
+        pool: How to get (rows, width) from maps or tokens, as for the regularizer. Three dimensions are read as
+            tokens, so the output of a `Conv1d` needs `pool=lambda maps: maps.mean(2)`.
         baseline: The same inputs' features without the regularizer or before training, or their diagnosis.
 
     Returns:

@@ -25,6 +25,9 @@ _COLOURS = 10  # in matplotlib's cycle
 def plot_diagnostics(features: Diagnosis | Features | Mapping[str, Diagnosis | Features]) -> Figure:
     """Draws the measures of `diagnose` for one or several sets of features, side by side.
 
+    Beside bars for the measures, it plots the singular values, each unit's standard deviation, and the median unit's
+    quantiles against the prior's, with a band for the middle 80% of units.
+
     It returns a matplotlib `Figure`. Call `savefig` on it; pyplot is not involved.
     Needs matplotlib: `pip install 'uniform-prior[analysis]'`.
 

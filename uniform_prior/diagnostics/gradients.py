@@ -21,6 +21,10 @@ def gradient_ratio(term: Tensor, task_loss: Tensor, model: nn.Module) -> float:
     Call it before `backward()`. It keeps the graph and changes no `.grad`, so the step goes on as it would have.
     It costs two backward passes and a wait for the device.
 
+    With a `GradScaler`, pass both losses through `scaler.scale`. Under DDP you get this rank's ratio, and must avoid
+    `static_graph=True`. FSDP and reentrant checkpointing are not supported. With `torch.compile`, use the uncompiled
+    model.
+
     Args:
         term: What `reg()` returned, or any other penalty, with its weight.
         task_loss: The rest of the loss.

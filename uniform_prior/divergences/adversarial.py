@@ -42,13 +42,16 @@ class Adversarial(Divergence):
     second optimizer. Its pull never ends, so in a long run it can wreck pretrained features. The method is from
     *Uniform Priors for Data-Efficient Transfer*, whose weight of 0.1 is the regularizer's default.
 
+    `stats()` reports `discriminator_loss` and `discriminator_accuracy`. An accuracy of 1 is normal after a ReLU, whose
+    outputs cannot match the default prior. The discriminator skips any batch that would make its weights non-finite.
+
     Args:
         hidden: Widths of the discriminator's hidden layers.
         activation: `"relu"` or `"leaky_relu"`, after each hidden layer.
-        lr: The learning rate of the discriminator's Adam.
-        betas: The betas of that Adam.
+        lr: The learning rate of the discriminator's Adam optimizer.
+        betas: The betas of that optimizer.
         saturating: Minimise `log(1 - D(z))`, the paper's Eq. 5 as printed, in place of `-log D(z)`.
-        chunk: Cut the features into pieces this wide, which share the discriminator.
+        chunk: Cut the features into pieces of this width, which share the discriminator. It must divide their width.
         update_every: Update the discriminator on the first call and then on every n-th.
         tanh: Pass the features through tanh first, as DomainBed's URM does.
 

@@ -16,7 +16,8 @@ class DivergenceContext:
     The regularizer makes one for each call. You never create one.
 
     Attributes:
-        state: A copy of what has been learned, on the features' device. Change or replace its tensors to learn.
+        state: A copy of what has been learned, on the features' device. To learn, change or replace its tensors, but
+            keep their names and shapes.
         stats: Put scalar tensors here, and `reg.stats()` reports them.
         step: The number of earlier calls.
 
@@ -64,10 +65,13 @@ class Divergence(ABC):
     """The base class for measures of how far features are from the prior. Derive from it and write `measure`.
 
     It holds settings only. The regularizer keeps and saves the state, so one divergence may serve many regularizers.
+    If `measure` raises or makes the state non-finite, the earlier state is kept. Several processes all start from the
+    first one's state, and its floating-point tensors are averaged after each call.
 
     Attributes:
-        across_ranks: With several processes, whether `measure` gets the rows of all of them.
-        state_names: The keys of `initial_state`. A state dict must have them before the first batch.
+        across_ranks: With several processes, whether `measure` gets the samples of all of them. Set it if one
+            sample's loss depends on the others, or if the state holds counts or sums.
+        state_names: The keys of the dict that `initial_state` returns, without dots.
         recommended_weight: What `weight="recommended"` stands for. None where no weight has been tuned.
 
     Examples:

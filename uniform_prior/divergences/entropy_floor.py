@@ -46,14 +46,16 @@ def entropy_at_rank(rank: float, rows: int) -> float:
 class EntropyFloor(Divergence):
     """The default divergence. It is zero until the features collapse, and then holds them at a floor.
 
-    While the batch's entropy is below the floor, the loss is the shortfall, plus a pull that makes large features
-    smaller. It learns nothing, draws nothing and has no prior to choose. `stats()` reports `entropy`, `entropy_floor`
-    and `acting`.
+    While the entropy of a batch is below the floor, the loss is the shortfall plus a penalty on large features. Batches
+    of more than 64 samples are measured in groups of 64. Where the centred features are shorter than 1, the gradient is
+    scaled down by their length so that it stays bounded. `stats()` reports `entropy`, `entropy_floor` and `acting`.
+
+    It cannot see your task loss, and may overpower a very small one. In a regression, standardise the targets.
 
     Args:
-        share: The floor is the entropy of rows that spread evenly over this share of the directions that they could
-            span: the least of their number, their width and 64.
-        shrinkage: The factor on the pull on large features, which is the logarithm of their mean square.
+        share: Sets the floor, which is the entropy of features that spread evenly over this fraction of the available
+            directions. Their number is the smallest of the batch size, the width and 64.
+        shrinkage: The factor on the penalty, which is the logarithm of the features' mean square.
 
     Examples:
         >>> import torch

@@ -28,11 +28,12 @@ class Quantile(Divergence):
 
     It sorts each coordinate over the batch, pulls it to the prior's quantiles, and penalises correlation between the
     coordinates. Use it when the features themselves must follow the prior. It needs no discriminator, but is noisy on
-    small batches.
+    small batches. `stats()` reports its two terms, `quantile_gap` and `squared_correlation`. The second includes the
+    diagonal, so it stays above about 1 / min(width, batch size).
 
     Args:
         decorrelation: The factor on the mean squared correlation. Without it, all coordinates may be copies of one.
-        across_ranks: With several processes, measure all their batches as one.
+        across_ranks: With several processes, measure all their batches as one. This waits for the device.
 
     Examples:
         >>> import torch

@@ -14,7 +14,7 @@ class SampleQuantile(Divergence):
 
     It sorts each sample's coordinates and takes their mean squared gap to the prior's quantiles. It needs no
     discriminator, and no sample's loss depends on the others in its batch. It needs a larger weight than the default:
-    pass `weight="recommended"`, which is 1.
+    pass `weight="recommended"`, which is 1. It does not push samples apart, so only your task loss keeps them distinct.
 
     Examples:
         >>> import torch

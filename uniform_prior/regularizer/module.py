@@ -33,22 +33,29 @@ Weight = float | Literal["recommended"]
 
 
 class UniformityRegularizer(nn.Module):
-    """A loss term that keeps a layer's features from collapsing, so that they also serve classes it never saw.
+    """A loss term that keeps a layer's features from collapsing, so that they also serve new classes.
 
-    Create it once, add `reg()` to the loss, and change nothing else. A hook collects the layer's features. By default
-    the term is zero for as long as they are well spread. It has no parameters for your optimizer, but its
-    `state_dict()` belongs in your checkpoint.
+    Create it once and add `reg()` to your loss. A hook collects the layer's features, and by default the term is zero
+    for as long as they are well spread. It has no parameters for your optimizer, but its `state_dict()` belongs in your
+    checkpoint. It never uses the global random state.
 
     Args:
-        layer: The module whose features are regularized. Without one, pass the features: `reg(features)`.
-        weight: The factor on the loss, or `"recommended"` for the divergence's tuned one. It may change at any step.
-        prior: A scalar distribution with `icdf`, for a divergence that pulls each coordinate towards one. The default
-            is `Uniform(-1, 1)`. Given without a divergence, it selects `Adversarial()`.
-        divergence: How far the features are from uniform. The default is `EntropyFloor()`, and the paper's method is
-            `Adversarial()`.
+        layer: The module whose features are regularized, usually the one before the classifier. Without a layer, pass
+            the features yourself: `reg(features)`.
+        weight: The factor on the term, or `"recommended"` for the value that was tuned for the divergence.
+        prior: The target distribution of each coordinate, for `Adversarial`, `Quantile` and `SampleQuantile`. It must
+            be scalar and have `icdf`. The default is `Uniform(-1, 1)`. A prior without a divergence selects
+            `Adversarial()`, with a warning.
+        divergence: Measures how far the features are from uniform. The default is `EntropyFloor()`, and the paper's
+            method is `Adversarial()`.
         source: Whether to take the layer's `"output"` or its first `"input"`.
-        pool: How to get (batch, width): `"auto"`, `"mean"`, `"flatten"`, `"cls"`, `"channels_last"` or a callable.
-        seed: Seeds the discriminator and the prior samples. The default derives from `torch.initial_seed()`.
+        pool: How to get one vector per input. `"auto"` averages feature maps over space and sequences over their
+            tokens. From a tuple or dict it takes the model's embedding, its `last_hidden_state` or the only tensor.
+            `"mean"` averages in the same way but assumes that maps are channels-first, and `"channels_last"` averages
+            all axes between the first and the last. `"cls"` takes the first token that is not padding, and
+            `"flatten"` keeps every value. A function receives the layer's raw output and returns (batch, width), or
+            (batch, tokens, width) if you pass a mask.
+        seed: Seeds the discriminator and the prior's samples. The default is derived from `torch.initial_seed()`.
 
     Examples:
         >>> import torch
@@ -107,8 +114,12 @@ class UniformityRegularizer(nn.Module):
 
     @property
     def weight(self) -> float:
-        """The factor on the loss. Assign a number or `"recommended"` at any step, as for a warm-up."""
-        return _resolved(self._weight, self._divergence)
+        """The factor on the term. You can assign a number or `"recommended"` at any step, for example in a warm-up.
+
+        At 0 the model trains exactly as without the regularizer, although a discriminator keeps learning.
+        """
+        # "recommended" follows the divergence, which loading a state may change.
+        return _recommended_weight(self._divergence) if isinstance(self._weight, str) else self._weight
 
     @weight.setter
     def weight(self, weight: Weight) -> None:
@@ -127,9 +138,12 @@ class UniformityRegularizer(nn.Module):
         Call it as `reg()`. Under `no_grad` and `inference_mode` it returns zero.
 
         Args:
-            features: What a layer returned; it is pooled likewise. The collected passes then stay for a later `reg()`.
-            mask: (batch, tokens), 1 for real tokens and 0 for padding; or a list with one such mask a pass. The
-                default is the mask that a model of Transformers or a module of sentence-transformers was given.
+            features: Features to use instead of the layer's, which then stay for a later `reg()`. They are pooled in
+                the same way.
+            mask: A (batch, tokens) tensor with 1 for real tokens and 0 for padding. For several forward passes, give
+                one shared mask, a list of masks or their concatenation. The default is the mask that a Transformers
+                model or a sentence-transformers module received. An audio model's is converted to frames, and a
+                vision tower ignores the texts' mask.
         """
         if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
             like = features if isinstance(features, Tensor) else next(reversed(self._trends.latest), None)
@@ -153,7 +167,13 @@ class UniformityRegularizer(nn.Module):
             self._capture.remove()
 
     def stats(self) -> dict[str, float]:
-        """This rank's latest figures, for a logger. Empty before the first call. It waits for the device."""
+        """Returns this process's latest statistics, for a logger. It waits for the device.
+
+        `loss` is the weighted term of the last call and `divergence` the unweighted one. `feature_mean` and
+        `feature_std` describe that batch. `dead_units` and `distance_to_prior` mean what they do in `diagnose`, over
+        the last 256 samples or so, and `distance_change` is how much that distance has grown since the first calls.
+        The divergence adds statistics of its own. Before the first call, the dict is empty.
+        """
         if not self._trends.latest:
             return {}
         return self._trends.figures(self._prior) | {name: float(value) for name, value in self._stats.items()}
@@ -273,7 +293,7 @@ def _resolved(weight: Any, divergence: Divergence) -> float:
     return float(number)
 
 
-def _recommended_weight(divergence: Divergence) -> float | None:
+def _recommended_weight(divergence: Divergence) -> float:
     weight, name = divergence.recommended_weight, f"{type(divergence).__name__}.recommended_weight"
     if weight is None:
         raise ValueError(
@@ -281,7 +301,7 @@ def _recommended_weight(divergence: Divergence) -> float | None:
             "In a divergence of your own, you can also set the class attribute recommended_weight."
         )
     require(is_number(weight) and weight >= 0, name, weight, "a finite number of at least 0, or None")
-    return weight
+    return float(weight)
 
 
 def _say_what_the_prior_does(divergence: Divergence | None) -> None:
