@@ -89,7 +89,7 @@ def write_small_bert(folder):
     """A folder of that name takes the place of the download."""
     from transformers import AutoTokenizer, BertConfig, BertModel
 
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "about", "card", "cash", "fee", "is", "loan", "my", "pin", "refund", "the", "where"]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "about", "card", "cash", "fee", "loan", "pin", "refund"]
     config = BertConfig(vocab_size=len(words), hidden_size=24, intermediate_size=24, num_hidden_layers=1)
     BertModel(config).save_pretrained(folder)
     (folder / "vocab.txt").write_text("\n".join(words))

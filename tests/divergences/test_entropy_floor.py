@@ -133,6 +133,20 @@ def test_a_run_that_collapses_is_held_at_the_floor_also_when_compiled():
     assert_same_state(compiled, model)
 
 
+def test_a_regression_on_standardised_targets_is_unharmed_by_a_floor_that_is_out_of_reach():
+    inputs = 3 * torch.rand(1000, 2) - 1.5
+    targets = (2 * inputs[:, :1]).sin() * (2 * inputs[:, 1:]).cos()
+    targets = (targets - targets.mean()) / targets.std()
+    model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
+    reg, optimizer = UniformityRegularizer(model[3]), torch.optim.Adam(model.parameters(), 3e-3)
+    for rows in torch.randint(750, (400, 64)):
+        optimizer.zero_grad()
+        (F.mse_loss(model(inputs[rows]), targets[rows]) + reg()).backward()
+        optimizer.step()
+    assert reg.stats()["acting"] == 1
+    assert F.mse_loss(model(inputs[750:]), targets[750:]) < 0.03
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("rows", [64, 500])
 def test_a_gpu_gives_the_cpus_numbers_without_a_wait(rows):
