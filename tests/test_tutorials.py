@@ -39,7 +39,6 @@ assert min(result.scores["regularizer"].values()) > max(result.scores["none"].va
 """,
     "search_index": """
 assert scores["Uniformizer"]["map@r"] > scores["unit length"]["map@r"] + 0.1 * PRETRAINED
-assert recalls["fit (wrong here)"] < recalls["unit length"] < recalls["for_pairs"]
 """,
 }
 

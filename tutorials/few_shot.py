@@ -1,9 +1,8 @@
 # %% [markdown]
 # # From a folder to a classifier
 #
-# We have a folder of pictures without labels, and three labelled examples of each class. A pretrained backbone turns
-# the pictures into features, and a `FewShotClassifier` learns the classes from them. No network is trained. The first
-# run downloads the backbone's weights, 47 MB.
+# In this tutorial we classify a folder of pictures from three labelled examples per class, without training a network.
+# A pretrained backbone (a 47 MB download) turns the pictures into features, and a `FewShotClassifier` does the rest.
 
 # %%
 from itertools import product
@@ -23,12 +22,12 @@ BACKBONE, PRETRAINED = "resnet18.a1_in1k", True
 # %% [markdown]
 # ## Make the folders
 #
-# To have files without a download, we cut a photograph that comes with scikit-learn into 160 tiles. Twelve go into
-# `examples`, which has a folder for each class, and the rest into `photos`. With folders of your own, skip this step.
+# We cut one of scikit-learn's photographs into 160 tiles. Twelve go into `examples`, which has a subfolder for each
+# class, and the rest into `photos`. If you have folders of your own, set `root` to their parent instead.
 # The photograph is by [danielbuechele](https://www.flickr.com/photos/danielbuechele/), under
 # [CC BY 2.0](https://creativecommons.org/licenses/by/2.0/).
 
-# %% alt="A tower above a lake, with three labelled tiles each of lake, sky, tower and trees"
+# %% alt="A pagoda above a lake. Yellow squares mark three tiles each of lake, sky, tower and trees"
 LABELLED = {  # (row, column)
     "lake": [(5, 12), (6, 9), (6, 10)],
     "sky": [(0, 1), (1, 13), (3, 10)],
@@ -54,8 +53,8 @@ plt.show()
 # %% [markdown]
 # ## Classify
 #
-# `embed` resizes and normalises the files as the backbone expects. The classifier also gets the unlabelled pictures,
-# from which it learns how your features are spread.
+# `embed` resizes and normalizes the files as the backbone expects. We give the classifier the unlabelled pictures too,
+# because it learns a good deal from how they cluster.
 
 # %%
 backbone = timm.create_model(BACKBONE, pretrained=PRETRAINED, num_classes=0)
@@ -67,16 +66,13 @@ for path, name in zip(photos.paths[::30], names[::30], strict=True):
     print(f"{path.name}: {name}")
 
 # %% [markdown]
-# For handwriting and other images that are far from photographs, training an encoder can be the better route:
-# see [which route to take](../train-encoder.md#which-route-to-take).
+# ## Check the predictions
 #
-# ## Look at the predictions
-#
-# The softmax of the classifier's output gives the probability of each class, and the highest is its *confidence*. Each
-# row shows pictures of one predicted class, from the most confident to the least. Those on the right are the ones to
-# check by eye. If one is wrong, move it into the right folder of `examples`, and fit again.
+# The softmax of the classifier's output gives each class's probability. Below, the pictures of each predicted class run
+# from the most confident to the least, so those on the right are the ones to check. If one is wrong, move it into the
+# right folder of `examples` and fit again.
 
-# %% alt="Eight tiles of each predicted class, from the most confident to the least, each with its confidence"
+# %% alt="Eight tiles per class. Confident ones show plain water, sky, roofs or leaves; doubtful ones mix two classes"
 confidence = classifier(features).softmax(1).amax(1)
 ranking = confidence.argsort(descending=True).tolist()
 figure, grid = plt.subplots(len(examples.classes), 8, figsize=(8, 1.2 * len(examples.classes)), layout="constrained")
@@ -90,4 +86,7 @@ for name, panels in zip(examples.classes, grid, strict=True):
             panel.imshow(picture.convert("RGB"))
         panel.set_title(f"{confidence[index]:.0%}", size=10)
 plt.show()
-temporary.cleanup()
+
+# %% [markdown]
+# For images that are far from photographs, such as handwriting, [training an encoder](../train-encoder.md) can work
+# better.

@@ -260,4 +260,4 @@ def test_class_folders_name_what_has_no_class(tmp_path):
 def test_the_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_page("docs/image-files.md")
-    assert {path.stem: label for path, label in names["predicted"].items()} == {"rose": 1, "sea": 0, "sky": 0}
+    assert (names["image"].shape, names["labelled"].classes[names["label"]]) == ((3, 64, 64), "dog")

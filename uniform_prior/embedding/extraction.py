@@ -32,26 +32,35 @@ def embed(
     pool: Pool = "auto",
     progress: bool = True,
 ) -> tuple[Tensor, Any]:
-    """Runs a model over a data set, and returns one row of features an input, with the labels.
+    """Runs a model over a dataset, and returns the features and the label of each input.
 
-    The model runs in eval mode and without gradients, and comes back as it was.
+    The model runs in eval mode and without gradients, and is left as it was. Without a `layer`, the features are:
+
+    - for a `SentenceTransformer`, what its `encode` returns;
+    - for a model with two towers, such as CLIP, the embedding of the tower that the inputs are for;
+    - for a Transformers model that projects or pools by itself, such as DINOv2, that embedding;
+    - for BERT, ViT and others whose pooler is an extra, often untrained layer, the mean of the tokens;
+    - for any other model, its pooled output.
+
+    Padding never changes the result. Where a mask is not enough to ensure that, as with raw audio, FNet or left-padded
+    GPT-2, inputs of each length are run separately, which is slower on a GPU.
 
     Args:
         model: Any module.
-        batches: A loader, a data set, a data frame or a list. It may hold batches or single inputs: tensors, PIL
-            images, `(input, label)` pairs, dicts, or texts for a `SentenceTransformer`. Padding is left out, and a
-            packed batch gives one row a text. `ImageFiles` and PIL images are resized and normalised as the model's
-            library prescribes. Your own floating-point tensors are never changed.
-        layer: The part of the model whose features are wanted, as for `UniformityRegularizer`. The default is the
-            model's output, which is its own embedding if it has one, such as CLIP's.
+        batches: A loader, a dataset, a tensor, a data frame or a list, which holds batches or single inputs. These may
+            be tensors, PIL images, texts for a `SentenceTransformer`, `(input, label)` tuples, or dicts. A dict has
+            its label under `label`, `labels` or `target`, and its input under the model's argument names, `image` or
+            `text`. Padded inputs need their `attention_mask`. `ImageFiles` and PIL images are resized and normalized
+            as the model's library prescribes, whereas your own floating-point tensors are never changed.
+        layer: The part of the model to read, as for `UniformityRegularizer`. With `model.get_encoder()`, an
+            encoder-decoder such as T5 needs no inputs for its decoder.
         source: Whether to take the layer's `"output"` or its first `"input"`.
-        pool: How to get (batch, width), as for `UniformityRegularizer`.
-        progress: Whether work that lasts more than a few seconds reports on standard error.
+        pool: How to reduce maps or tokens to one vector, as for `UniformityRegularizer`.
+        progress: Whether to show progress on standard error, once the work has lasted a few seconds.
 
     Returns:
-        `(features, labels)`. The features are (rows, width), in at least float32, on the device that the batches came
-            on. The labels are a tensor, an array if they are strings, or None if the batches
-            hold none.
+        `(features, labels)`. The features have the shape (inputs, width), are in at least float32, and lie on the
+            inputs' device. The labels are a tensor, an array if they are strings, or None if the data have none.
 
     Examples:
         >>> import torch

@@ -32,20 +32,20 @@ def few_shot(
 ) -> dict[str, Any]:
     """Scores features by their accuracy on random few-shot tasks, such as 5-way 1-shot.
 
-    Each query goes to the nearest mean of a class's shots, as with `NearestMean`, and sees no other query. Means
-    that tie share the query. The tasks follow from the labels and the seed alone. The interval covers the draw of
-    tasks, not that of the rows.
+    Each query is classified on its own by the nearest class mean, as with `NearestMean`, and ties count as chance.
+    The same labels and seed give the same tasks. The interval covers the draw of tasks, not your choice of samples.
 
     Args:
-        features: (rows, width).
-        labels: One integer, boolean or string a row. Every class needs `shots + queries` rows. Rows with None, NaN or
-            -1 have no label and are left out.
-        ways: Classes in a task.
-        shots: Labelled examples of each class.
-        queries: Rows of each class to classify.
-        tasks: How many tasks to draw.
-        seed: Chooses the tasks.
-        baseline: Other features of the same inputs. Adds the paired `"gain"` over them, and its `"gain_interval"`.
+        features: A matrix of shape (samples, width).
+        labels: An integer, boolean or string for each sample. Every class needs `shots + queries` samples. Those
+            marked None, NaN or -1 are left out.
+        ways: The number of classes in a task.
+        shots: The number of labelled examples per class.
+        queries: The number of samples to classify per class.
+        tasks: The number of tasks to draw.
+        seed: The seed that chooses the tasks.
+        baseline: Other features of the same inputs. The result then also has the paired `"gain"` over them, and its
+            `"gain_interval"`.
 
     Returns:
         A dict with the mean `"accuracy"`, from 0 to 1, and its 95% `"interval"` as (low, high).

@@ -27,18 +27,18 @@ def retrieval(
     gallery_labels: LabelList | None = None,
     k: int | Sequence[int] = (1, 5, 10),
 ) -> dict[str, float]:
-    """Scores features by how well each row finds rows of its own class, by cosine similarity.
+    """Scores features by how well each sample finds others of its class, by cosine similarity.
 
-    Recall@k is the share of queries with a match among their k nearest rows. R-precision and MAP@R look at as many rows
-    as the query has matches. A query that has no match anywhere is left out. Where rows are equally similar, each
-    score is its mean over all their orders.
+    Recall@k is the fraction of queries with a match among their k nearest neighbours. R-precision and MAP@R look at as
+    many neighbours as the query has matches. A query that has no match anywhere is left out. Ties count as chance, and
+    without ties the scores equal those of pytorch-metric-learning.
 
     Args:
-        features: The queries, (rows, width). Without a gallery each is looked up among the others.
-        labels: One integer, boolean or string a row. A row with None, NaN or -1 has no label, and matches nothing.
-        gallery: Other rows to search in.
-        gallery_labels: Their labels.
-        k: The depths at which to give the recall.
+        features: The queries, of shape (samples, width). Without a gallery, each is looked up among the others.
+        labels: An integer, boolean or string for each query. A sample marked None, NaN or -1 matches nothing.
+        gallery: Other samples to search in. It should not contain the queries, since they would match themselves.
+        gallery_labels: The gallery's labels.
+        k: The numbers of neighbours at which to report the recall.
 
     Returns:
         A dict with `"recall@1"` and so on, `"r_precision"` and `"map@r"`, each from 0 to 1.

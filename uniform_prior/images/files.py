@@ -23,25 +23,34 @@ _DEFAULT_SIDE = 28
 
 
 class ImageFiles(Dataset[Any]):
-    """A data set of image files, as float tensors in [0, 1] of shape (channels, height, width), sorted by path.
+    """A dataset of image files, sorted by path, as float tensors in [0, 1] of shape (channels, height, width).
 
-    Each file is decoded when it is asked for: turned upright, laid over white, scaled to cover `size` and cropped about
-    its centre. Needs Pillow: `pip install 'uniform-prior[images]'`.
+    Each file is decoded on access. It is turned upright, converted to sRGB, scaled to cover `size` and centre-cropped.
+    Transparency is laid over white, or over black for a pure white drawing, and of several frames the first is used.
+    It needs Pillow: `pip install 'uniform-prior[images]'`.
+
+    16-bit grey is divided by 65,535, so 12-bit data in a 16-bit file stay dark. Floating-point, signed and 32-bit
+    pixels are kept if they lie in [0, 1], and are otherwise stretched to that range with a warning.
+
+    To protect your memory, Pillow refuses images of more than about 179 million pixels, and PNG files with more than
+    1 MiB in a colour profile or text. If you trust your files, set `PIL.Image.MAX_IMAGE_PIXELS = None` or raise
+    `PIL.PngImagePlugin.MAX_TEXT_CHUNK`.
 
     Args:
-        folder_or_paths: A folder, which is searched to any depth, a file, or any iterable of both.
+        folder_or_paths: A folder, a file, or an iterable of both. Folders are searched recursively, following links.
         size: The side in pixels, or (height, width). Without one, `embed` and `train_encoder` read the files at the
             size that their model expects. Where that is not known, and everywhere else, it is 28.
-        channels: 1 for grey or 3 for RGB. By default 1 if every file is stored as grey, and 3 otherwise. To match
-            other files, pass their `channels`.
+        channels: 1 for grey or 3 for RGB. The default is 1 if every file is stored as grey, and 3 otherwise. Finding
+            that out can mean reading every file's header.
         labels: An integer or a string for each given path, in the given order. They are sorted with the files, and the
-            items become `(image, label)` pairs. A folder's label goes to all its images.
+            items become `(image, label)` pairs. A folder's label goes to all its images. A missing label becomes -1,
+            or the empty string among strings.
 
     Attributes:
         paths: The file of each item.
-        size: (height, width).
+        size: The (height, width) of the images.
         channels: 1 or 3.
-        classes: The name of each label, after `from_class_folders`. Otherwise empty.
+        classes: The name of each label, after `from_class_folders`. Otherwise it is empty.
 
     Examples:
         >>> from PIL import Image
@@ -97,14 +106,14 @@ class ImageFiles(Dataset[Any]):
         channels: int | None = None,
         classes: Iterable[str] | None = None,
     ) -> "ImageFiles":
-        """Labelled images, from a folder that holds one folder a class. `images.classes[label]` is a label's name.
+        """Reads labelled images from a folder with one subfolder per class. `images.classes[label]` gives the name.
 
         Args:
-            folder: Its folders' names are the classes.
+            folder: The names of its subfolders are the classes.
             size: As for `ImageFiles`.
             channels: As for `ImageFiles`.
             classes: All names, in the order of their labels. The default is the folders' sorted names. Pass another
-                set's `classes` to get the same labels, even if some classes are missing here.
+                dataset's `classes` to get the same labels, even if some classes are missing here.
         """
         found = find_class_folders(folder)
         names = found if classes is None else list(classes)

@@ -20,10 +20,12 @@ MAX_LABELS, MAX_CLASSES = 20_000, 2000
 
 
 class FewShotClassifier(FittedClassifier):
-    """A classifier for a frozen model's features, which learns from a few labels and from any unlabelled rows.
+    """A classifier for a frozen model's features, which learns from a few labels and from unlabelled samples.
 
-    It takes raw features and needs no tuning. `predict` gives your own labels. Calling it gives logits, one column for
-    each of `classes`, and their softmax is calibrated. After `fit`, it maps each row by itself.
+    It takes the features as the model gives them, and needs no tuning. `predict` returns your own labels. Calling the
+    module returns logits, with one column for each of `classes`, and their softmax gives calibrated probabilities.
+    Once fitted, it treats each sample independently of the rest of its batch. If the data shift later, you can pass it
+    to `adapt_head` like any other head.
 
     Examples:
         >>> import torch
@@ -48,10 +50,15 @@ class FewShotClassifier(FittedClassifier):
     def fit(self, features: Features, labels: LabelList, unlabelled: Features | None = None) -> "FewShotClassifier":
         """Learns the classes, and returns this module. It replaces any earlier fit, unless it fails.
 
+        Exact copies of a sample count once. A class with more labels is taken to be more common, although a difference
+        of ten labels counts for little. The `Uniformizer` is fitted on the features' device, and the rest on the CPU.
+
         Args:
-            features: (rows, width), as the model gives them.
-            labels: One integer, boolean or string a row. A row with None, NaN or -1 counts as unlabelled.
-            unlabelled: More rows of the same model. They may be unbalanced, and may hold other classes.
+            features: A matrix of shape (samples, width), with a width of 2 to 16,384.
+            labels: An integer, boolean or string for each sample. None, NaN or -1 marks a sample as unlabelled. There
+                may be up to 20,000 labels of 2,000 classes.
+            unlabelled: More features from the same model, of which at most 8,192 are used. They may be imbalanced and
+                may contain other classes.
         """
         rows = as_rows(features).detach()
         given = as_labels(labels, len(rows))
@@ -93,7 +100,7 @@ class FewShotClassifier(FittedClassifier):
         return self
 
     def forward(self, features: Features) -> Tensor:
-        """Logits in at least float32, one column for each of `classes`."""
+        """Returns logits in at least float32, with one column for each of `classes`."""
         points = self.uniformizer(self._checked(features))
         with without_autocast(points.device):
             return linear(points, self.weight.to(points), self.bias.to(points))

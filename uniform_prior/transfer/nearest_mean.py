@@ -14,12 +14,13 @@ from uniform_prior.transfer.classifier import FittedClassifier, class_tensors
 
 
 class NearestMean(FittedClassifier):
-    """A classifier that needs no training: each row gets the class whose mean is nearest, by Euclidean distance.
+    """A classifier that gives each sample the class whose mean is nearest, by Euclidean distance.
 
-    One example a class is enough. `predict` gives labels. Calling it gives logits, one column for each of `classes`.
+    One example per class is enough. `predict` returns your own labels, and calling the module returns logits, with one
+    column for each of `classes`. Its state includes the labels, and loads into a new `NearestMean()`.
 
     Attributes:
-        means: The mean of each class's rows, as (classes, width).
+        means: The mean of each class, with the shape (classes, width).
 
     Examples:
         >>> import torch
@@ -37,8 +38,8 @@ class NearestMean(FittedClassifier):
         """Stores each class's mean, and returns this module. It replaces any earlier fit, unless it fails.
 
         Args:
-            features: (rows, width).
-            labels: One integer, boolean or string a row. Rows with None, NaN or -1 have no label and are left out.
+            features: A matrix of shape (samples, width).
+            labels: An integer, boolean or string for each sample. Samples marked None, NaN or -1 are left out.
         """
         rows = as_rows(features).detach()
         given = as_labels(labels, len(rows))

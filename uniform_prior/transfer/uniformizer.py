@@ -30,16 +30,21 @@ _LONG_TAIL, _COMPRESSION = 0.5, 2.0  # the columns' mean skewness, and the compr
 
 
 class Uniformizer(FittedModule):
-    """Maps a trained model's features to ones that serve search and new classes better.
+    """Transforms a trained model's embeddings so that they work better for search and for new classes.
 
-    It is a regularised whitening, which shrinks the directions in which similar rows differ. It needs no labels and has
-    no parameters. After `fit`, it maps each row by itself, to a row of unit length. Gradients pass through it.
+    It is a regularized whitening, which shrinks the directions in which similar samples differ. It needs no labels and
+    has no trainable parameters. Once fitted, it maps each embedding to one of unit length, independently of the rest of
+    its batch, and gradients pass through it.
 
-    `fit` is for rows of one encoder. Where queries and gallery come from two, as in image-text search, use `for_pairs`.
+    `fit` is for the embeddings of one encoder. If queries and gallery come from two, as in image-text search, use
+    `for_pairs`.
+
+    An embedding that contains NaN raises an error on a CPU without gradients. Elsewhere it comes back as NaN, which
+    avoids waiting for a GPU and lets a `GradScaler` skip the step.
 
     Args:
-        width: The width of the output, where that is to be narrower than the features. To search only among the
-            classes whose labels `fit` gets, take one less than their number.
+        width: The width of the output, if you want it narrower than the input. To search only among the classes whose
+            labels you give to `fit`, use one less than their number.
 
     Examples:
         >>> import torch
@@ -66,12 +71,12 @@ class Uniformizer(FittedModule):
 
     @property
     def in_features(self) -> int:
-        """The width of the rows that it takes. It is 0 until it is fitted."""
+        """The width of the input, or 0 before fitting."""
         return self.matrix.shape[0]
 
     @property
     def out_features(self) -> int:
-        """The width of the rows that it returns. It is 0 until it is fitted."""
+        """The width of the output, or 0 before fitting."""
         return self.matrix.shape[1]
 
     def fit(
@@ -83,13 +88,17 @@ class Uniformizer(FittedModule):
     ) -> "Uniformizer":
         """Fits the map to the features, and returns this module. It replaces any earlier fit, unless it fails.
 
-        All rows that it maps later must come from the same encoder. Between two, it does harm: use `for_pairs`.
+        It needs at least 10 nonzero samples, and more distinct ones than `width`. From a large dataset it draws 8,192,
+        in a way that depends only on their order. Near-duplicates count once, but can crowd out other samples in that
+        draw, so remove them first if they make up most of your data.
 
         Args:
-            features: A matrix (rows, width), or an iterable of such batches or of `(features, labels)` pairs.
-            labels: One integer, boolean or string a row, if you have them, and None, NaN or -1 for a row without one.
-                They need not be of the classes that will be met later.
-            across_ranks: Under `torchrun`, whether every rank calls this with its shard and gets the same fit.
+            features: A matrix of shape (samples, width), with a width of 2 to 16,384. If it does not fit in memory,
+                pass a memory-mapped array, or an iterable of batches or of `(features, labels)` pairs.
+            labels: An optional integer, boolean or string for each sample, where None, NaN or -1 marks a missing label.
+                The classes need not be those that you will search. A few labels among many samples change little.
+            across_ranks: Under `torchrun`, every process calls `fit` with its shard, and all get the same result. Pass
+                False to fit in one process alone, which would otherwise wait for the others.
         """
         together = across_ranks and world_size() > 1
         # Merely starting a DataLoader draws from the global generator.
@@ -105,12 +114,15 @@ class Uniformizer(FittedModule):
     def for_pairs(cls, queries: Features, gallery: Features) -> tuple["Uniformizer", "Uniformizer"]:
         """Fits one Uniformizer for the queries and one for the gallery, where they come from two encoders.
 
-        It is a regularised canonical correlation analysis. Unless that clearly gains on pairs that were held out, it
-        warns, and both modules only scale rows to unit length.
+        It is a regularized canonical correlation analysis, on at most 8,192 pairs. Unless five-fold cross-validation
+        shows a gain of two standard errors, it warns, and both modules only scale embeddings to unit length. Save both
+        modules, and fit both again if either encoder changes.
 
         Args:
-            queries: (pairs, width), such as the features of captions. Give a few thousand pairs if you can.
-            gallery: The match of each query, row by row, such as the features of their images. Rows may repeat.
+            queries: A matrix of shape (pairs, width), such as the embeddings of captions, with a width of up to 4,096.
+                It is best to give a few thousand pairs that the encoders were not trained on.
+            gallery: The match of each query, in the same order and shape. If an image has several captions, repeat its
+                embedding for each.
 
         Examples:
             >>> import torch
@@ -147,7 +159,7 @@ class Uniformizer(FittedModule):
         return modules
 
     def forward(self, features: Features) -> Tensor:
-        """Maps (rows, in_features) to (rows, out_features), at unit length and in at least float32."""
+        """Maps (samples, in_features) to (samples, out_features), at unit length and in at least float32."""
         rows = self._checked(features)
         like = precise(rows.new_empty(0))
         fitted = [tensor.to(like) for tensor in (self.compression, self.centre, self.matrix)]

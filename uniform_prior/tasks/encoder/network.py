@@ -1,4 +1,4 @@
-"""The encoder that `train_encoder` brings."""
+"""The default encoder of `train_encoder`."""
 
 from itertools import pairwise
 from typing import Any
@@ -21,18 +21,19 @@ _LAST_WEIGHT = 0.25  # its maps meet no ReLU and little pooling, and would drown
 class ConvEncoder(nn.Module):
     """The small network that `train_encoder` trains by default: four convolutions, from images to unit-length features.
 
-    `train_encoder` ends it with a fitted `Uniformizer`. Images of the same proportions are resized to the size at which
-    it works, and turned grey or RGB as it needs. Its state holds the arguments too, so
-    `ConvEncoder().load_state_dict(state)` restores any.
+    `train_encoder` ends it with a fitted `Uniformizer`. It resizes images and converts between grey and RGB as needed,
+    but refuses images of other proportions than it was trained on. Its state includes the arguments, so
+    `ConvEncoder().load_state_dict(state)` restores any such encoder.
 
     Args:
-        channels: Of the images.
-        size: (height, width) of the images. It works at this size, or shrunk until the longer side is 48.
-        all_blocks: Whether the features draw on all four blocks, as suits photographs, or on the last alone.
+        channels: The number of channels of the images.
+        size: The (height, width) of the images. Larger ones are shrunk until their longer side is 48.
+        all_blocks: Whether to use the maps of all four blocks, which gives 1,376 features and suits photographs, or
+            only those of the last, which gives 256.
 
     Attributes:
         blocks: The part that is trained. `blocks[i]` can take a regularizer.
-        uniformizer: It is left out while it is not fitted.
+        uniformizer: The last step, which is skipped until it has been fitted.
 
     Examples:
         >>> import torch
@@ -68,7 +69,7 @@ class ConvEncoder(nn.Module):
         self.uniformizer = Uniformizer()
 
     def forward(self, images: Tensor) -> Tensor:
-        """Maps (images, channels, height, width) to one row of unit length an image."""
+        """Maps (images, channels, height, width) to one embedding of unit length per image."""
         maps, parts = self._prepared(images), []
         for block, cells in zip(self.blocks, _CELLS, strict=True):
             maps = block(maps)

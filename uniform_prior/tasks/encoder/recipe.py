@@ -64,26 +64,35 @@ def train_encoder(
     different images, and hundreds to learn much. For photographs, a frozen pretrained backbone is far better than an
     encoder that is trained from scratch.
 
+    `ImageFiles` that fit in 512 MiB are decoded once, so a damaged file is reported before training starts. Weights
+    that become NaN raise an error and are restored, and features that have collapsed give a warning. It trains in
+    bfloat16 under that autocast, and otherwise in at least float32.
+
     Args:
-        images: `ImageFiles`, or anything else that `DivergentTaskSampler` takes. Labels are ignored.
-        encoder: Any module from images to features, which is trained in place. The default is a new `ConvEncoder`,
-            which comes back in eval mode. As in `embed`, files and PIL images are normalised for it, and
-            `ImageFiles` without a `size` are read at the one that it expects.
-        steps: Steps of Adam, with a warm-up and a cosine schedule.
-        seed: Seeds every random choice.
-        augment: From a batch of images to views of them. By default the pixels choose between
-            `Augmentation.for_strokes()` and `Augmentation.for_photos()`. `show_views` draws the result.
-        batch_size: Images in a step, on each rank. The encoder sees two views of each.
-        lr: The highest learning rate. The default is 5e-3 for a new `ConvEncoder`, and 1e-3 for any other new encoder.
-            For a pretrained one it is so low that the whole run changes the weights by about 0.1% at most.
+        images: `ImageFiles`, a tensor of shape (images, channels, height, width), or a dataset of tensors or PIL
+            images of one size. Labels are ignored.
+        encoder: Any module from images to features. It is trained in place and keeps its mode, and its frozen parts
+            run in eval mode. As in `embed`, files and PIL images are normalized for it, and `ImageFiles` without a
+            `size` are read at the one that it expects. The default is a new `ConvEncoder`, returned in eval mode.
+        steps: The number of Adam steps, with a warm-up and a cosine schedule. 0 gives an untrained baseline.
+        seed: The seed of every random choice. The global generators are left alone.
+        augment: A function from a batch of images to views of them. By default, line drawings get
+            `Augmentation.for_strokes()` and other images `Augmentation.for_photos()`. `show_views` draws the result.
+        batch_size: The number of images per step in each process. The encoder sees two views of each.
+        lr: The peak learning rate. The default is 5e-3 for a new `ConvEncoder`, and 1e-3 for any other new encoder.
+            For a pretrained one it is 0.2% of a typical weight, divided by `steps` or by 25, whichever is more.
         pretrained: Whether the encoder has been trained before. It then keeps its batch-norm statistics, and the
-            image size that its library prescribes. By default its weights tell.
+            image size that its library prescribes. By default this is read from the weights. A new head counts as new
+            behind a frozen backbone, and as pretrained behind a pretrained backbone that is trained too.
         regularizer: A `UniformityRegularizer`. One without a layer gets the features that the loss sees.
-        checkpoint: A file. The same call goes on from it, and ends as if it had never stopped.
-        save_every: Steps between checkpoints.
+        checkpoint: A file from which the same call resumes, ending as if it had never stopped. A file that is damaged,
+            in use, or from a run with other images or settings is refused and left as it is. Three changes go
+            unnoticed: other initial weights, a few changed images among more than 512 MiB, and a change to an
+            augmentation that has a random generator of its own.
+        save_every: The number of steps between checkpoints.
         device: Where to train, and to leave the encoder. The default is your encoder's device. A new one goes to the
-            images' accelerator, or else to the best device there is.
-        progress: Whether work that lasts more than a few seconds reports on standard error.
+            images' accelerator, or else to CUDA, MPS or the CPU, in that order.
+        progress: Whether to show progress on standard error, once the work has lasted a few seconds.
 
     Examples:
         >>> import torch
