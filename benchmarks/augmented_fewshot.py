@@ -1,4 +1,4 @@
-"""Few-shot learning without labels: `train_encoder` beside its peers, and the options of `AugmentedViews`."""
+"""Few-shot learning without labels: `train_encoder` beside its baselines, and the options of `AugmentedViews`."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from common.augmented import contrastive, recipe, simclr, umtra
-from common.augmented.cells import recipe_cells
+from common.augmented.cells import OURS, recipe_cells
 from common.augmented.settings import RecipeSettings, Settings
 from common.augmented.summary import summary, tables
 from common.harness import Benchmark, Cell, Options, Run, main
@@ -83,6 +83,7 @@ BENCHMARK = Benchmark(
         "seconds": "Training time on one core (s)",
     },
     add_arguments=add_arguments,
+    phrases={OURS: "train_encoder", "raw pixels": "raw pixels", "untrained encoder": "an untrained encoder"},
     tables=tables,
     summary=summary,
 )

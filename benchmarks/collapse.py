@@ -61,6 +61,9 @@ BENCHMARK = Benchmark(
     metrics={name: f"{label} (%)" for name, label in (training.OF_THE_TASK | training.OF_NEW_CLASSES).items()},
     seeds={"smoke": 1, "cpu": 5, "paper": 10},
     add_arguments=add_arguments,
+    phrases={PLAIN: "the plain model", DEFAULT: "the default regularizer"}
+    | {name: " of ".join(name.rsplit(" ", 1)) for name in CONTROLS},
+    captions={"": "Bar charts of each method's mean gain in each score, with a dot for every case"},
     tables=summary.tables,
     plot=summary.plot,
     summary=after_few_classes,

@@ -1,4 +1,4 @@
-"""adapt_head and its baselines under domain shift, with and without labels. docs/shift-benchmark.md has the method."""
+"""adapt_head and its baselines under domain shift, with and without labels."""
 
 import argparse
 from collections.abc import Iterator
@@ -41,6 +41,7 @@ BENCHMARK = Benchmark(
     metrics={"points": "The old head's accuracy (%), or a method's gain over it"},
     seeds={"smoke": 1, "cpu": 3, "paper": 5},
     add_arguments=add_arguments,
+    captions={"": "Bar charts of each method's mean gain for each class mix, with a dot for every pair of domains"},
     tables=summary.tables,
     plot=summary.plot,
     summary=summary.summary,

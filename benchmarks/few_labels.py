@@ -1,4 +1,4 @@
-"""How well can frozen features be classified from 1 to 16 labels a class? The FewShotClassifier and its baselines."""
+"""How well can frozen features be classified from 1 to 16 labels per class? The FewShotClassifier and its baselines."""
 
 from functools import partial
 from statistics import fmean
@@ -49,6 +49,7 @@ BENCHMARK = Benchmark(
     metrics={ACCURACY: "Mean accuracy over the numbers of labels, at each task's best setting (%)"},
     seeds={"smoke": 1, "cpu": 1, "paper": 10},
     add_arguments=add_arguments,
+    captions={"": "Bar charts of each method's mean gain over logistic regression, with a dot for every case"},
     tables=summary.tables,
     plot=summary.plot,
     summary=summary.summary,

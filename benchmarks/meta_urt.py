@@ -45,7 +45,8 @@ SCALES: dict[str, dict[str, Any]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = "each the name of a known set under --data, or the path of class folders or Meta-Dataset records"
     parser.add_argument("--seen", nargs="+", metavar="SET", help=f"domains that get a backbone and train URT, {kinds}")
-    parser.add_argument("--unseen", nargs="+", metavar="SET", help="domains that are only tested")
+    default = "without either flag, the paper scale looks for Meta-Dataset in --data or in its folder meta_dataset"
+    parser.add_argument("--unseen", nargs="+", metavar="SET", help=f"domains that are only tested; {default}")
 
 
 def sources(options: Options, side: int) -> tuple[list[str], list[str]]:
@@ -105,7 +106,7 @@ BENCHMARK = Benchmark(
     claims=[Claim("Table 2.2", "Meta-Dataset", "URT + UR", "URT", m, question=QUESTIONS.get(m, "")) for m in METRICS],
     add_arguments=add_arguments,
     figures=draw_domains,
-    captions={"domains": "Each variant's accuracy on each domain"},
+    captions={"domains": "A chart of each variant's accuracy on every seen and unseen domain"},
 )
 BENCHMARK = with_weight_flag(BENCHMARK)
 

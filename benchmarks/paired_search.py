@@ -61,7 +61,7 @@ def recalls(sides: list[Tensor], seed: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=os.environ.get("UNIFORM_PRIOR_DATA"), help="the data sets' folder")
+    parser.add_argument("--data", type=Path, default=os.environ.get("UNIFORM_PRIOR_DATA"), help="the datasets' folder")
     parser.add_argument("--sets", nargs="+", default=["mnist", "cifar10", "banking77"], help="the cases to run")
     parser.add_argument("--seeds", type=int, default=8, help="the runs of each case")
     options = parser.parse_args()

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from common.harness import Benchmark, Results
 from common.harness.pages import page
-from common.harness.summary import Answer, answers
+from common.harness.summary import Answer, answers, summary
+from common.harness.tables import as_text
 from common.headlines import Headline, draw, headline_table, headlines
 from common.speed.page import page as speed_page
 
@@ -20,13 +21,14 @@ README = SCRIPTS.parent / "README.md"
 INTRODUCTION = """\
 # Did the papers' results hold?
 
-Each row stands for a table of results in one of [the papers](references.md), and is
-[computed from our stored runs](benchmarks.md#verdicts). **A small run is not the paper's protocol.** It has a smaller
-model, less data or fewer steps, so compare the gains rather than the scores. It cannot refute the paper. Our copy of
-the first paper lacks some figures, so they are missing here too."""
+Each entry answers the question behind one table of [the papers](references.md), from our stored runs. Brackets hold
+95% intervals, and [Benchmarks](benchmarks.md#verdicts) explains the verdicts. **A small run is not the paper's
+protocol, and cannot refute the paper.** It has a smaller model, less data or fewer steps, so compare the differences
+rather than the scores."""
 NOTE = """\
-`benchmarks/report.py` writes this page from the stored runs of `benchmarks/{}.py`. Brackets hold 95% intervals.
-See [how we judge](../benchmarks.md#verdicts), or [all results](../results.md)."""
+This page is generated from the stored runs of `benchmarks/{}.py`. Brackets hold 95% intervals, which one seed does not
+give, and ± marks the standard deviation over seeds. [Benchmark methods](../benchmark-methods.md) says how the settings
+were chosen, and [Benchmarks](../benchmarks.md#verdicts) how the results are judged."""
 
 
 def declared_benchmarks() -> list[Benchmark]:
@@ -49,23 +51,20 @@ def pages(benchmarks: Sequence[Benchmark], folder: Path, overview: Path) -> dict
         texts[overview.parent / link] = page(each, scales, home, note=NOTE.format(each.name))
         for answer in (found := answers(each, scales)):
             papers.setdefault(each.paper_title, []).append((answer, link))
-        others += [] if found else [f"- [{each.title}]({link})"]
+        others += [] if found else [f"- [{each.title}]({link}). {as_text(summary(each, scales)[0])}"]
 
     texts[home / "speed.md"] = speed_page(folder)
-    others.append(f"- [Speed]({home.name}/speed.md)")
+    others.append(f"- [Speed]({home.name}/speed.md) has the time and memory of each method.")
 
     parts = [INTRODUCTION]
     for title, rows in sorted(papers.items(), reverse=True):
-        lines = (_row(*row) for row in sorted(rows, key=lambda row: row[0].source))
-        parts += [f"## {title}", "\n".join(["| Score (gain [95%]) | Verdict |", "| --- | --- |", *lines])]
-    return texts | {overview: "\n\n".join([*parts, "## Beyond the papers", "\n".join(others)]) + "\n"}
+        parts += [f"## {title}", *(_entry(*row) for row in sorted(rows, key=lambda row: row[0].source))]
+    return texts | {overview: "\n\n".join([*parts, "## Beyond the papers", *others]) + "\n"}
 
 
-def _row(answer: Answer, link: str) -> str:
-    """Two columns, since more do not fit a phone."""
-    verdict = f"{answer.question} **{answer.verdict}** {answer.evidence}".strip()
-    figures, command = (f"<br>Paper: {answer.paper}<br>Ours: {answer.ours}", f"<br>`{answer.command}`")
-    return f"| [{answer.source}]({link}){figures * bool(answer.ours)} | {verdict}{command * bool(answer.ours)} |"
+def _entry(answer: Answer, link: str) -> str:
+    evidence = answer.evidence and f" {answer.evidence} The command is `{answer.command}`."
+    return f"### [{answer.source}]({link}): {answer.question}\n\n**{answer.verdict}**{evidence}"
 
 
 def published_headlines() -> list[Headline]:

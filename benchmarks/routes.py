@@ -9,8 +9,8 @@ from torch.nn.functional import normalize
 from common.data import class_members
 from common.harness import Benchmark, Results, Run, main
 from common.harness.summary import mean_change
-from common.harness.tables import titled, wide_table
-from common.routes.cells import SCRATCH, TUNED, Settings, cells
+from common.harness.tables import wide_table
+from common.routes.cells import FROZEN, SCRATCH, TUNED, Settings, cells
 from common.routes.features import features_of
 from uniform_prior import FewShotClassifier
 
@@ -35,13 +35,12 @@ def run(run: Run[Settings]) -> dict[str, float]:
 
 
 def tables(results: Results) -> list[str]:
-    found = {}
+    parts = []
     for name, ending in CLASSIFIERS.items():
-        scores = {f"{shots}-shot{ending}": f"{shots}-shot" for shots in SHOTS}
+        scores = {f"{shots}-shot{ending}": f"{shots}-shot accuracy (%)" for shots in SHOTS}
         columns = scores | ({} if ending else {"seconds": "Training and embedding (s)"})
-        title = f"Each route, followed by {name}. Accuracy in percent ± s.d."
-        found[title] = wide_table(results, results.rows, columns, compared=list(scores))
-    return titled(found)
+        parts += [f"### With {name}", wide_table(results, results.rows, columns, compared=list(scores))]
+    return parts
 
 
 BENCHMARK = Benchmark(
@@ -49,8 +48,13 @@ BENCHMARK = Benchmark(
     title="Three routes from a folder to a classifier",
     cells=cells,
     run=run,
-    metrics={"5-shot": "Accuracy with 5 labels a class (%)", "1-shot": "Accuracy with 1 label a class (%)"},
+    metrics={"5-shot": "Accuracy with 5 labels per class (%)", "1-shot": "Accuracy with 1 label per class (%)"},
     seeds={"smoke": 1, "cpu": 10, "paper": 20},
+    phrases={
+        FROZEN: "the frozen backbone",
+        TUNED: "tuning the backbone with train_encoder",
+        SCRATCH: "an encoder trained from scratch",
+    },
     tables=tables,
     summary=lambda results: mean_change(results, [TUNED, SCRATCH]),
 )

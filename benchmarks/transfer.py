@@ -63,6 +63,7 @@ BENCHMARK = Benchmark(
     metrics={RECALL: "Recall@1 at the best setting (%)", ONE_SHOT: "5-way 1-shot at the best setting (%)"},
     seeds={"smoke": 1, "cpu": 1, "paper": 1},  # the features are fixed, so intervals are over the cases
     add_arguments=add_arguments,
+    captions={"": "Bar charts of each method's mean gain in Recall@1 and 1-shot accuracy, with a dot for every case"},
     tables=summary.tables,
     plot=summary.plot,
     summary=summary.summary,

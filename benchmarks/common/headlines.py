@@ -14,13 +14,16 @@ from common.collapse import summary as collapse
 from common.collapse.cases import CASES, FEW_CLASSES
 from common.collapse.cases import HELD_OUT as HELD_OUT_CASES
 from common.collapse.cases import TUNING as TUNING_CASES
+from common.few_labels import methods as few_methods
+from common.few_labels import summary as few_labels
+from common.few_labels.tasks import SHOTS
 from common.harness import Results
 from common.harness.intervals import Estimate
 from common.shift import methods as shift_methods
 from common.shift import scores as shift_scores
 from common.shift import summary as shift
 from common.suite import summary as suite
-from common.suite.methods import BEST, CANDIDATES
+from common.suite.methods import CANDIDATES
 from common.suite.tasks import HELD_OUT, SPENT, TUNED
 from common.transfer import methods as transfer_methods
 from common.transfer import summary as transfer
@@ -29,14 +32,14 @@ from common.transfer.scores import RECALL
 
 @dataclass(frozen=True)
 class Headline:
-    """Points gained in each case. `peers` holds the other methods' gains, on the same cases."""
+    """Points gained in each case. `baselines` holds the other methods' gains, on the same cases."""
 
     method: str
-    page: str
+    script: str
     score: str
     tuned: Sequence[float]
     held_out: Sequence[float]
-    peers: Mapping[str, Sequence[float]]
+    baselines: Mapping[str, Sequence[float]]
 
     @property
     def gains(self) -> list[float]:
@@ -45,37 +48,34 @@ class Headline:
 
 def headlines(published: Mapping[str, Results]) -> list[Headline]:
     return [
-        *_new_domain(published["domain_shift"]),
-        _without_labels(published["augmented_fewshot"]),
-        _new_classes(published["transfer"]),
         _default(published["collapse"]),
-        *_regularizers(published["regularizers"]),
+        *_new_domain(published["domain_shift"]),
+        _few_labels(published["few_labels"]),
+        _new_classes(published["transfer"]),
+        _without_labels(published["augmented_fewshot"]),
+        _papers(published["regularizers"]),
     ]
 
 
 def headline_table(lines: Sequence[Headline]) -> str:
-    def cells(line: Headline) -> list[str]:
-        estimate = Estimate.of(line.gains)
-        peers = {peer: fmean(gains) for peer, gains in line.peers.items() if len(gains) == len(line.gains)}
-        best = max(peers, key=peers.__getitem__)
-        return [
-            f"[{line.method}]({line.page})",
-            f"{line.score} ({len(line.gains)})",
-            "{:+.1f} [{:+.1f}, {:+.1f}]".format(estimate.mean, *estimate.interval),
-            f"{fmean(line.held_out):+.1f} ({len(line.held_out)})",
-            f"{best}: {peers[best]:+.1f}",
-        ]
+    def row(line: Headline) -> str:
+        others = {name: fmean(gains) for name, gains in line.baselines.items() if len(gains) == len(line.gains)}
+        best = max(others, key=others.__getitem__)
+        return (
+            f"| [{line.method}](docs/results/{line.script}.md)<br>{line.score} | {Estimate.of(line.gains):+.1f} "
+            f"| {fmean(line.held_out):+.1f} | {others[best]:+.1f}<br>{best.partition(',')[0]} |"
+        )
 
-    header = ["Method", "Score (cases)", "Points gained", "Held out (cases)", "Best peer"]
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *map(cells, lines)))
+    header = "| Method | Points gained | Held out | Best baseline |"
+    return "\n".join([header, "|---|---|---|---|", *map(row, lines)])
 
 
 def draw(lines: Sequence[Headline], path: Path) -> None:
-    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
+    figure = Figure(figsize=(6, 3.4), layout="constrained")
     axes = figure.subplots()
     for y, line in enumerate(lines):
         axes.barh(y, fmean(line.gains), color="tab:blue", alpha=0.35, label="Mean")
-        axes.plot(line.tuned, [y - 0.15] * len(line.tuned), ".", color="0.3", label="A case that tuning saw")
+        axes.plot(line.tuned, [y - 0.15] * len(line.tuned), ".", color="0.3", label="A tuning case")
         axes.plot(line.held_out, [y + 0.15] * len(line.held_out), "x", color="tab:red", label="A held-out case")
     axes.axvline(0, color="0.4", linewidth=0.8)
     axes.set_yticks(range(len(lines)), [line.method.replace("`", "") for line in lines])
@@ -83,8 +83,8 @@ def draw(lines: Sequence[Headline], path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     handles, labels = axes.get_legend_handles_labels()
     legend = dict(zip(labels, handles, strict=True))
-    axes.legend(legend.values(), legend.keys(), loc="lower right", frameon=False)
-    figure.savefig(path, dpi=110)
+    figure.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=130)
 
 
 def _new_domain(results: Results) -> Iterator[Headline]:
@@ -92,8 +92,18 @@ def _new_domain(results: Results) -> Iterator[Headline]:
         gains = shift.with_rivals(results, ours)
         own = gains.pop(ours)
         tuned, held_out = (shift_scores.means(shift_scores.only(own, held_out=held)) for held in (False, True))
-        peers = {method: shift_scores.means(scores) for method, scores in gains.items()}
-        yield Headline(name, "docs/shift-benchmark.md", "Accuracy on a new domain", tuned, held_out, peers)
+        baselines = {method: shift_scores.means(scores) for method, scores in gains.items()}
+        yield Headline(name, "domain_shift", "New-domain accuracy", tuned, held_out, baselines)
+
+
+def _few_labels(results: Results) -> Headline:
+    scores = few_labels.Scores(results)
+    found = {method: scores.by_case(method, SHOTS, over=few_methods.LOGISTIC) for method in scores.methods}
+    own = found[few_methods.OURS]
+    tuned, held_out = ([own[case] for case in own if (case in scores.held_out) == held] for held in (False, True))
+    baselines = {method: list(gains.values()) for method, gains in found.items() if few_methods.OURS not in method}
+    score = "With unlabelled data, over logistic regression"
+    return Headline("`FewShotClassifier`", "few_labels", score, tuned, held_out, baselines)
 
 
 def _without_labels(results: Results) -> Headline:
@@ -103,9 +113,8 @@ def _without_labels(results: Results) -> Headline:
 
     roles = augmented.TUNING, augmented.HELD_OUT
     tuned, held_out = (by_set(augmented.OURS, role) for role in roles)
-    peers = {control: by_set(control, *roles) for control in augmented.CONTROLS}
-    page = "docs/train-encoder.md#what-to-expect"
-    return Headline("`train_encoder`", page, "5-shot accuracy, over raw pixels", tuned, held_out, peers)
+    baselines = {control: by_set(control, *roles) for control in augmented.CONTROLS}
+    return Headline("`train_encoder`", "augmented_fewshot", "5-shot, over raw pixels", tuned, held_out, baselines)
 
 
 def _new_classes(results: Results) -> Headline:
@@ -113,8 +122,8 @@ def _new_classes(results: Results) -> Headline:
     tunes = {row.cell: row.records[0]["settings"]["tunes"] for row in results.rows}
     tuned, held_out = ([g for case, g in found[ours].tuned[RECALL].items() if tunes[case] == t] for t in (True, False))
     rivals = (method for method in found if transfer_methods.METHODS[method].rival == ours)
-    peers = {method: list(found[method].tuned[RECALL].values()) for method in rivals}
-    return Headline("`Uniformizer`", "docs/transfer-benchmark.md", "Recall@1 on new classes", tuned, held_out, peers)
+    baselines = {method: list(found[method].tuned[RECALL].values()) for method in rivals}
+    return Headline("`Uniformizer`", "transfer", "New-class Recall@1", tuned, held_out, baselines)
 
 
 def _default(results: Results) -> Headline:
@@ -123,13 +132,13 @@ def _default(results: Results) -> Headline:
         return [fmean(seeds.values()) for seeds in collapse.gains_after_few_classes(rows, "recall@1")[variant].values()]
 
     controls = {row.variant for row in results.rows if row.cell in CASES} - {collapse.PLAIN, collapse.DEFAULT}
-    peers = {control: by_case(control, CASES) for control in controls}
+    baselines = {control: by_case(control, CASES) for control in controls}
     tuned, held_out = (by_case(collapse.DEFAULT, cases) for cases in (TUNING_CASES, HELD_OUT_CASES))
-    score = f"Recall@1 on new classes, after training on at most {FEW_CLASSES}"
-    return Headline("`UniformityRegularizer(layer)`", "docs/default-benchmark.md", score, tuned, held_out, peers)
+    score = f"New-class Recall@1, ≤{FEW_CLASSES} training classes"
+    return Headline("`UniformityRegularizer`", "collapse", score, tuned, held_out, baselines)
 
 
-def _regularizers(results: Results) -> Iterator[Headline]:
+def _papers(results: Results) -> Headline:
     found = {role: suite.gains(results, role=role) for role in (TUNED, SPENT, HELD_OUT)}
     # A method's name is followed by its weight, and by more where it is combined with another.
     alone = {name.partition(" at ")[0]: name for name in found[TUNED] if name.count(" at ") == 1 and "then" not in name}
@@ -137,9 +146,8 @@ def _regularizers(results: Results) -> Iterator[Headline]:
     def by_task(method: str, *roles: str) -> list[float]:
         return [fmean(seeds.values()) for role in roles for seeds in found[role].get(alone[method], {}).values()]
 
-    shown = {BEST: "`SampleQuantile`, U(0, 1)", "the paper's": "The paper's regularizer"}
-    shown = {method: f"{name}, weight {alone[method].partition(' at ')[2]}" for method, name in shown.items()}
-    peers = {method: by_task(method, *found) for method in alone if method not in {*shown, *CANDIDATES}}
-    for method, name in shown.items():
-        tuned, held_out = by_task(method, TUNED), by_task(method, SPENT, HELD_OUT)
-        yield Headline(name, "docs/regularizer-suite.md", "Accuracy or Recall@1", tuned, held_out, peers)
+    paper = "the paper's"
+    baselines = {method: by_task(method, *found) for method in alone if method not in {paper, *CANDIDATES}}
+    name, tuned, held_out = "The paper's regularizer", by_task(paper, TUNED), by_task(paper, SPENT, HELD_OUT)
+    score = f"Accuracy or Recall@1, weight {alone[paper].partition(' at ')[2]}"
+    return Headline(name, "regularizers", score, tuned, held_out, baselines)

@@ -152,15 +152,15 @@ def test_the_recommended_setting_is_the_best_candidate_of_the_published_tuning()
 def test_the_table_gives_the_mean_the_median_and_the_worst_task_over_shared_seeds():
     scores = {"none": [[10, 20, 30]] * 3, "ours": [[19, 31, 99], [11, 21], [8, 18, 99]]}
     (text,) = summary.tables(results_of(scores))
-    figures = [part.strip() for part in text.splitlines()[-1].split("|")[1:-1]]
+    figures = [part.strip() for part in text.splitlines()[-2].split("|")[1:-1]]
     assert figures == ["ours", "+3.00 [-1.24, +7.24]", "+1.0", "-2.0", "+10.0", "+1.0", "-2.0"]
 
 
 def test_the_table_gives_the_lead_over_the_best_control():
     scores = {"none": 10, "dropout at 0.1": 11, "dropout at 0.5": 13, "weight decay at 0.01": 12, "ours": 14}
     (text,) = summary.tables(results_of({name: [[score]] for name, score in scores.items()}))
-    assert "Over dropout at 0.5" in text
-    assert [part.strip() for part in text.splitlines()[-1].split("|")[2:4]] == ["+4.00 (one seed)", "+1.00 (one seed)"]
+    assert "Lead over dropout at 0.5" in text
+    assert [part.strip() for part in text.splitlines()[-2].split("|")[2:4]] == ["+4.00", "+1.00"]
 
 
 @pytest.mark.slow

@@ -40,9 +40,9 @@ def test_the_readmes_table_is_generated_and_agrees_with_the_pages(generated):
     lines = report.published_headlines()
     assert report.README.read_text(encoding="utf-8") == report.readme(lines), "run: python benchmarks/report.py"
     openings = "".join(text.split("\n\n")[1] for text in generated.values())
-    for name in ("adapt_head", "Uniformizer", "train_encoder", "UniformityRegularizer(layer)"):
+    for name in ("adapt_head", "FewShotClassifier", "Uniformizer", "train_encoder", "UniformityRegularizer"):
         (row,) = (row for row in headline_table(lines).splitlines() if f"[`{name}`]" in row)
-        assert row.split("|")[3].strip() in openings
+        assert row.split("|")[2].strip() in openings
 
 
 def test_every_published_picture_of_a_scripts_own_has_a_caption():
@@ -67,12 +67,14 @@ def test_committed_results_hold_no_paths_and_come_from_the_current_revision():
 def test_a_page_opens_with_the_verdict_and_names_its_method(published):
     page, _, overview = report.pages([BENCHMARK], published, published.parent / "results.md").values()
     assert page.split("\n\n")[1].startswith("Table 1. Does decay matter? ")
-    assert re.search(r"\*\*.* small runs.*\*\*.*`python benchmarks/toy_benchmark.py --scale cpu --steps 5`", overview)
+    assert re.search(
+        r"\*\*.* small runs.*\*\*\s+.*`python benchmarks/toy_benchmark.py --scale cpu --steps 5`", overview
+    )
     command = "python benchmarks/toy_benchmark.py --scale cpu --device cpu --steps 5 --seeds 3 --only slow: fast:"
-    assert f"`{command}`" in page
-    assert "- Seeds: 3 for each variant" in page
-    assert "Data: a line." in page
-    assert re.search(r"\| fast +\| \+0.25 .*\| inconclusive", page)
+    assert f"\n{command}\n" in page
+    assert "**fast**, with 3 seeds." in page
+    assert "**All experiments:** a line." in page
+    assert re.search(r"\| fast +\|.*\| \+0.25 +\| inconclusive", page)
     assert re.search(r"\| absent .* not run", page)
     assert "](toy_benchmark.cpu.png)" in page
 

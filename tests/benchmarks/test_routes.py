@@ -12,7 +12,7 @@ def test_every_route_is_scored_with_both_classifiers(tmp_path):
     assert [row.variant for row in results.rows] == [FROZEN, TUNED, SCRATCH]
     for row in results.rows:
         assert min(row.values(metric)[0] for metric in ("5-shot", "5-shot, logistic")) > 10  # chance is 5
-    assert all(TUNED in table for table in routes.tables(results))
+    assert all(TUNED in table for table in routes.tables(results)[1::2])
 
 
 def test_no_scored_image_is_learned_from():

@@ -3,16 +3,16 @@
 from common.augmented.cells import HELD_OUT, MINI_IMAGENET, OMNIGLOT, OURS, TUNING
 from common.harness import Results, Row
 from common.harness.summary import mean_change
-from common.harness.tables import titled, wide_table
+from common.harness.tables import wide_table
 
-_SHOTS = ("1-shot", "5-shot")
+_SHOTS = ("5-shot", "1-shot")
 _ACCURACIES = [form.format(shots) for form in ("{}", "20-way {}", "{}, no Uniformizer") for shots in _SHOTS]
 _COLUMNS = {name: name for name in _ACCURACIES} | {
     "validation": "1-shot on validation classes",
     "seconds": "Training (s)",
 }
-_LITERATURE, _KINDS = "train_encoder on the literature's sets", "train_encoder on other kinds of images"
-_REGULARIZERS, _OPTIONS = "train_encoder with a regularizer", "The options of AugmentedViews, in a plain loop"
+_LITERATURE, _KINDS = "The standard datasets", "Other kinds of images"
+_REGULARIZERS, _OPTIONS = "Adding a regularizer", "The options of AugmentedViews, in a plain loop"
 
 
 def _subject(row: Row) -> str:
@@ -33,4 +33,5 @@ def tables(results: Results) -> list[str]:
         return wide_table(results, [row for row in results.rows if _subject(row) == subject], _COLUMNS, compared=_SHOTS)
 
     subjects = _LITERATURE, _KINDS, _REGULARIZERS, _OPTIONS
-    return titled({f"{subject}. Accuracy in percent ± s.d., 5-way unless named": on(subject) for subject in subjects})
+    found = [f"### {subject}\n\n{text}" for subject in subjects if (text := on(subject))]
+    return ["Scores are accuracies in percent, on 5-way tasks unless a column says otherwise.", *found]

@@ -14,11 +14,17 @@ from common.harness.tables import describe_difference, table, titled
 PLAIN, DEFAULT = "none", "default"
 TUNED, LONG = ", tuning", ", ten times the steps"  # endings of the cells' names
 SCORES = OF_NEW_CLASSES | OF_THE_TASK
+_LEGEND = (
+    'Figures are points gained over the plain model. Recall@1 and 5-shot accuracy are on new classes. "Own classes" '
+    "is the task's own score on unseen samples, which is accuracy, Recall@1 in metric learning, or explained variance "
+    'in the regression. "Distorted" is that accuracy after shifts, rotations and scaling, and "New domain" is accuracy '
+    'on the other digit dataset, or on cartoons and sketches. "Active steps" are those on which the regularizer acted.'
+)
 _GROUPS = {
-    "Tuning": (TUNING, TUNED),
-    "Cases that tuning saw": (TUNING, ""),
+    "The search for settings": (TUNING, TUNED),
+    "Tuning cases": (TUNING, ""),
     "Held-out cases": (HELD_OUT, ""),
-    "Cases that tuning saw, at ten times the steps": (TUNING, LONG),
+    "Tuning cases, at ten times the steps": (TUNING, LONG),
     "Held-out cases, at ten times the steps": (HELD_OUT, LONG),
 }
 
@@ -38,18 +44,18 @@ def gains_after_few_classes(rows: list[Row], metric: str) -> dict[str, Gains]:
 
 
 def tables(results: Results) -> list[str]:
-    found = {}
+    parts = [_LEGEND]
     for title, rows in _groups(results):
-        found[f"{title}: mean points gained after training on at most {FEW_CLASSES} classes"] = _means(results, rows)
-        if ours := [row for row in rows if row.variant == DEFAULT]:
-            header = ["Case", "Steps on which it acts (%)", *SCORES.values()]
-            found[f"{title}: the default's gain in each"] = table(header, [_gains(results, row) for row in ours])
-    return titled(found)
+        found = {f"Mean gain after training on at most {FEW_CLASSES} classes": _means(results, rows)}
+        lines = [_gains(results, row) for row in rows if row.variant == DEFAULT]
+        found["The default's gain in each case"] = table(["Case", *SCORES.values(), "Active steps (%)"], lines)
+        parts += [f"### {title}", *titled(found)]
+    return parts
 
 
 def _gains(results: Results, row: Row) -> list[str]:
     gains = (describe_difference(results.difference(row, metric)) if row.values(metric) else "" for metric in SCORES)
-    return [case_of(row), f"{row.estimate('acting').mean:.0f}", *gains]
+    return [case_of(row), *gains, f"{row.estimate('acting').mean:.0f}"]
 
 
 def _means(results: Results, rows: list[Row]) -> str:
@@ -65,7 +71,7 @@ def _means(results: Results, rows: list[Row]) -> str:
         ]
         worst = "{:+.1f} ({})".format(*min(every)) if every else ""
         lines.append([variant, *map(describe_difference, means), worst])
-    return table(["Method", *SCORES.values(), "Worst score of any case"], lines)
+    return table(["Method", *SCORES.values(), "Worst change in any case"], lines)
 
 
 def plot(results: Results) -> Path:

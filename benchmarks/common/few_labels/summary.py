@@ -14,7 +14,7 @@ from common.harness.plots import plot_gains
 from common.harness.summary import changed
 from common.harness.tables import table, titled
 
-BEST = "the best baseline of each case and number of labels"
+BEST = "the best baseline of each task"
 
 Tasks = Sequence[int | str]
 
@@ -63,19 +63,21 @@ def summary(results: Results) -> str:
     gains = {method: list(scores.by_case(method, SHOTS, over=LOGISTIC).values()) for method in (OURS, BEST)}
     if not gains[OURS]:
         return ""
-    changes = {method: Estimate.of(values) for method, values in gains.items()}
-    return changed("Accuracy (%)", changes, LOGISTIC, f"on the mean of {len(gains[OURS])} cases")
+    changes = {f"{OURS} with unlabelled data": Estimate.of(gains[OURS]), BEST: Estimate.of(gains[BEST])}
+    return changed("Accuracy (%)", changes, LOGISTIC, f"on average over {len(gains[OURS])} cases")
 
 
 def tables(results: Results) -> list[str]:
     scores = Scores(results)
-    parts = {f"Points gained over {LOGISTIC}, by labels a class, with 95% intervals over the cases": _gains(scores)}
+    parts = {f"Points gained over {LOGISTIC}, on average and by the number of labels per class": _gains(scores)}
     if scores.held_out:
-        parts[f"The same for the {len(scores.held_out)} cases that no tuning has seen"] = _gains(scores, held_out=True)
-    parts["Awkward tasks, with two labels a class unless stated: our gain in points"] = _awkward(scores)
-    parts["Expected calibration error in points, by labels a class"] = _calibration(scores)
-    parts["Accuracy in percent when the rows to label are chosen without knowing their classes"] = _choosing(scores)
-    parts["Accuracy in percent, as the mean over the numbers of labels"] = _cases(scores)
+        parts[f"The same for the {len(scores.held_out)} held-out cases"] = _gains(scores, held_out=True)
+    parts[f"Points that {OURS} gains on awkward tasks, with two labels per class unless stated"] = _awkward(scores)
+    parts["Expected calibration error in points, on average and by the number of labels per class"] = _calibration(
+        scores
+    )
+    parts["Accuracy in percent when the samples to label are chosen without knowing their classes"] = _choosing(scores)
+    parts["Accuracy in percent, in each case, on average over the numbers of labels"] = _cases(scores)
     return titled(parts)
 
 
@@ -84,7 +86,7 @@ def plot(results: Results) -> Path:
     methods = [method for method in scores.methods if method != LOGISTIC]
     panels = {
         title: {method: list(scores.by_case(method, tasks, over=LOGISTIC).values()) for method in methods}
-        for title, tasks in {"1 or 2 labels a class": SHOTS[:2], "4 to 16 labels a class": SHOTS[2:]}.items()
+        for title, tasks in {"1 or 2 labels per class": SHOTS[:2], "4 to 16 labels per class": SHOTS[2:]}.items()
     }
     return plot_gains(results, panels, ours=(OURS, OURS_ALONE))
 
@@ -96,15 +98,15 @@ def _gains(scores: Scores, *, held_out: bool = False) -> str:
 
     lines = [
         [
-            method if over == LOGISTIC else f"{method}, over {over}",
-            scores.settings[method],
-            *(_mean(gains(method, [shots], over), "+.1f") for shots in SHOTS),
+            method if over == LOGISTIC else f"{method} against {over}",
             *_interval_and_worst(gains(method, SHOTS, over)),
+            *(_mean(gains(method, [shots], over), "+.1f") for shots in SHOTS),
+            scores.settings[method],
         ]
         for method, over in [*((method, LOGISTIC) for method in scores.methods), (OURS, BEST)]
         if gains(method, SHOTS, over)
     ]
-    return table(["Method", "Setting", *map(str, SHOTS), "Mean", "Worst case"], lines)
+    return table(["Method", "Mean", "Worst case", *map(str, SHOTS), "Setting"], lines)
 
 
 def _awkward(scores: Scores) -> str:
@@ -113,38 +115,39 @@ def _awkward(scores: Scores) -> str:
         for task in AWKWARD
         for gains in [{over: list(scores.by_case(OURS, [task], over=over).values()) for over in (LOGISTIC, OURS_ALONE)}]
     ]
-    return table(["Task", f"Over {LOGISTIC}", "Worst case", "Over itself without those rows", "Worst case"], lines)
+    return table(["Task", f"Over {LOGISTIC}", "Worst case", "Over itself without unlabelled data", "Worst case"], lines)
 
 
 def _calibration(scores: Scores) -> str:
-    columns: list[Tasks] = [*([shots] for shots in SHOTS), SHOTS, AWKWARD]
+    columns: list[Tasks] = [SHOTS, *([shots] for shots in SHOTS), AWKWARD]
     names = {OURS: (OURS, CALIBRATION), OURS_ALONE: (OURS_ALONE, CALIBRATION), "Sampling noise alone": (OURS, NOISE)}
     lines = [
         [name, *(_mean(scores.by_case(method, tasks, score=score).values()) for tasks in columns)]
         for name, (method, score) in names.items()
     ]
-    return table(["", *map(str, SHOTS), "Mean", "Awkward tasks"], lines)
+    return table(["Method", "Mean", *map(str, SHOTS), "Awkward tasks"], lines)
 
 
 def _choosing(scores: Scores) -> str:
     lines = [
         [
             budget,
-            *(_mean(scores.by_case(method, [budget]).values()) for method in (RANDOM, CHOSEN)),
+            *(_mean(scores.by_case(method, [budget]).values()) for method in (CHOSEN, RANDOM)),
             *_interval_and_worst(list(scores.by_case(CHOSEN, [budget], over=RANDOM).values())),
         ]
         for budget in BUDGETS
     ]
-    return table(["Budget", "Random rows", "rows_to_label", "Gain", "Worst case"], lines)
+    return table(["Budget", "rows_to_label", "Random", "Gain", "Worst case"], lines)
 
 
 def _cases(scores: Scores) -> str:
-    found = [scores.by_case(method, SHOTS) for method in scores.methods]
+    methods = sorted(scores.methods, key=lambda method: method != OURS)
+    found = [scores.by_case(method, SHOTS) for method in methods]
     lines = [
         [case + " (held out)" * (case in scores.held_out), *(f"{f[case]:.1f}" if case in f else "" for f in found)]
         for case in scores.cases
     ]
-    return table(["Case", *scores.methods], lines)
+    return table(["Case", *methods], lines)
 
 
 def _mean(values: Iterable[float], style: str = ".1f") -> str:

@@ -1,4 +1,4 @@
-"""What every benchmark script is built on. docs/benchmarks.md shows how to add one."""
+"""What every benchmark script is built on. example.py is a small script to start from."""
 
 from common.harness.batches import Batches
 from common.harness.benchmark import Benchmark

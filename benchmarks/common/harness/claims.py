@@ -58,7 +58,7 @@ def _test(claim: Claim, metric: str, gain: float | None, results: Results, row: 
     )
     full_length = results.scale == "paper" or row.cell == claim.full_length_cell
     if verdict == NOT_REPRODUCED and claim.needs_paper_scale and not full_length:
-        verdict, reason = INCONCLUSIVE, f"{reason}, but on a small share of the paper's training"
+        verdict, reason = INCONCLUSIVE, f"{reason}, but on a small fraction of the paper's training"
     return Finding(claim, verdict, reason, gain, difference, row.cell, results.scale)
 
 

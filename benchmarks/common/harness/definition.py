@@ -23,7 +23,7 @@ class Identified(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Cell:
-    """One comparison: variants that share data, settings and seeds.
+    """One experiment: variants that share data, settings and seeds.
 
     Attributes:
         name: Unique within a scale.
@@ -94,6 +94,7 @@ class Description:
         paper: The paper's figures by (cell, variant): the headline metric, or several by name.
         paper_title: Which paper that is.
         claims: What the paper claims, including what no scale here runs.
+        phrases: How a sentence names a variant, such as "the plain model" for "none". Others are put in quotes.
         revision: Raise it when a change to the code changes results, so that old ones are not reused.
     """
 
@@ -104,11 +105,15 @@ class Description:
     paper: Mapping[tuple[str, str], float | Mapping[str, float]] = field(default_factory=dict)
     paper_title: str = "Uniform Priors"
     claims: Sequence[Claim] = ()
+    phrases: Mapping[str, str] = field(default_factory=dict)
     revision: int = 1
 
     @property
     def headline(self) -> str:
         return next(iter(self.metrics))
+
+    def phrase(self, variant: str) -> str:
+        return self.phrases.get(variant, f'"{variant}"')
 
     def paper_figure(self, cell: str, variant: str, metric: str) -> float | None:
         figures = self.paper.get((cell, variant))

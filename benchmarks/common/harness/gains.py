@@ -33,15 +33,15 @@ def mean_gain(gains: Gains) -> Estimate:
 def gains_table(
     results: Results, metric: str, found: dict[str, Gains], *, scored: Sequence[str], control: str | None = None
 ) -> str:
-    """The `scored` variants, such as the baseline, show their scores. Each gain is also set against `control`'s."""
+    """The `scored` variants, such as the baseline, end it with their scores. Gains are also set against `control`'s."""
     cells, lines = list(next(iter(found.values()), ())), []
-    for variant in scored:
-        scores = [f"{row.estimate(metric).mean:.1f}" if (row := results.row(cell, variant)) else "" for cell in cells]
-        lines += [[f"{variant} (its score)", "", "", "", "", *scores]] * any(scores)
     for variant, gains in found.items():
         means, lead = [fmean(gains[cell].values()) for cell in cells], None
         if control in found and control != variant:
             lead = mean_gain({cell: by_seed(gains[cell], found[control][cell]) for cell in cells})
         figures = (f"{figure:+.1f}" for figure in (np.median(means), np.min(means), *means))
         lines.append([variant, describe_difference(mean_gain(gains)), describe_difference(lead), *figures])
-    return table(["Method and weight", "Mean [95%]", f"Over {control} [95%]", "Median", "Worst", *cells], lines)
+    for variant in scored:
+        scores = [f"{row.estimate(metric).mean:.1f}" if (row := results.row(cell, variant)) else "" for cell in cells]
+        lines += [[f"Score of {results.benchmark.phrase(variant)}", "", "", "", "", *scores]] * any(scores)
+    return table(["Method and weight", "Mean gain", f"Lead over {control}", "Median", "Worst", *cells], lines)

@@ -53,7 +53,7 @@ class Job:
 def plan(benchmark: Description, cells: Sequence[Cell], options: Options) -> list[Job]:
     """List the runs seed by seed, so that an interrupted benchmark leaves complete pairs."""
     if not cells:
-        raise ValueError("No cell has its data. The messages above say what to fetch and where to put it.")
+        raise ValueError("No experiment has its data. The messages above say what to fetch and where to put it.")
     names = [cell.name for cell in cells]
     if len(set(names)) < len(names):
         raise ValueError(f"Cells need names of their own, but they are {names}.")

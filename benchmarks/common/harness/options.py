@@ -47,16 +47,17 @@ def _common_flags(benchmark: Benchmark) -> argparse.ArgumentParser:
     data = os.environ.get("UNIFORM_PRIOR_DATA") or None
     count = checked(int, lambda value: value > 0, "a whole number of at least 1")
     seconds = checked(float, lambda value: value >= 0, "a number of at least 0")
-    add("--data", type=_folder, default=data, help="folder of data sets (default: $UNIFORM_PRIOR_DATA, else fetch)")
-    add("--scale", choices=SCALES, help="default: paper on a GPU, else cpu")
+    add("--data", type=_folder, default=data, help="the datasets (default: $UNIFORM_PRIOR_DATA, or a download)")
+    add("--scale", choices=SCALES, help="smoke only shows that the code runs (default: paper on a GPU, else cpu)")
     add("--seeds", type=count, metavar="N", help="run seeds 0 to N-1 (default: set by the scale)")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
     add("--out", type=_folder, default="runs", help="folder of results and checkpoints (default: runs/)")
-    add("--workers", type=count, metavar="N", help="processes that share the runs, one thread each")
-    add("--only", nargs="+", default=[], metavar="TEXT", help="run only each 'cell: variant' that contains a TEXT")
+    add("--workers", type=count, metavar="N", help="processes of one thread each (default: 1 on a GPU, else up to 4)")
+    only = "run only the lines of --list that contain a TEXT, and their baselines; case is ignored, and -> matches →"
+    add("--only", nargs="+", default=[], metavar="TEXT", help=only)
     add("--checkpoint-seconds", type=seconds, default=60, metavar="S", help="time between checkpoints (default: 60)")
     mode = parser.add_mutually_exclusive_group().add_argument
-    mode("--list", action="store_true", help="list the cells and variants, and run nothing")
+    mode("--list", action="store_true", help="list the experiments and variants, and run nothing")
     mode("--report", action="store_true", help="print and plot the results in --out, and run nothing")
     mode("--dry-run", action="store_true", help="take one step of every configuration, and keep nothing")
     return parser

@@ -3,7 +3,7 @@
 import os
 import shlex
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
@@ -11,10 +11,20 @@ from common.harness.benchmark import Benchmark
 from common.harness.claims import findings
 from common.harness.results import Results
 from common.harness.summary import summary
-from common.harness.tables import as_text, cells_table, claims_table, describe_difference, describe_mean, metric_tables
+from common.harness.tables import (
+    as_text,
+    claims_tables,
+    describe_difference,
+    describe_mean,
+    in_a_sentence,
+    metric_tables,
+)
 
 COLUMNS, TABLE_LINES = 100, 19
-_MAIN_PLOT = "A plot of each variant's difference from its baseline in each case, as in the tables above"
+_MAIN_PLOT = (
+    "Two dot plots with a line for each variant of each experiment. The left one shows each seed's {}, and the right "
+    "one the difference from the baseline with its 95% interval. Red crosses mark any figures of the paper"
+)
 
 
 def for_terminal(benchmark: Benchmark, results: Results) -> str:
@@ -30,7 +40,7 @@ def for_terminal(benchmark: Benchmark, results: Results) -> str:
         change = describe_difference(results.difference(row, metric))
         figures = f"{describe_mean(row.estimate(metric)):>15}  {change}"
         lines += [*heading, f"  {_cut(row.variant, 55):55} {figures}".rstrip()]
-    title = f"{benchmark.metrics[metric]}, with the difference from the baseline [95%]:"
+    title = f"{benchmark.metrics[metric]}, and the difference from the baseline with its 95% interval:"
     return "\n\n".join(map(wrapped, [*summary(benchmark, [results]), title])) + "\n" + "\n".join(lines)
 
 
@@ -47,30 +57,41 @@ def _cut(name: str, width: int) -> str:
 def page(benchmark: Benchmark, scales: Sequence[Results], folder: Path, *, note: str = "") -> str:
     """For a file in `folder`. The `note` follows the summary."""
     parts = [f"# {benchmark.title}", *map(as_text, summary(benchmark, scales)), note]
-    if benchmark.claims:
-        parts += ["## The paper's claims", claims_table(benchmark, findings(benchmark, scales))]
     for results in scales:
-        parts += [f"## At the {results.scale} scale", *metric_tables(benchmark, results)]
+        parts += [f"## Results at the `{results.scale}` scale", *metric_tables(benchmark, results)]
+        main_plot = _MAIN_PLOT.format(in_a_sentence(benchmark.metrics[results.metric]))
         for figure in sorted(results.folder.glob(f"{benchmark.name}.{results.scale}.*png")):
-            caption = benchmark.captions.get("".join(figure.name.split(".")[2:-1]), _MAIN_PLOT)
+            caption = benchmark.captions.get("".join(figure.name.split(".")[2:-1]), main_plot)
             parts.append(f"![{caption}]({quote(Path(os.path.relpath(figure, folder)).as_posix())})")
-        parts += ["### How it was run", _provenance(results), cells_table(results)]
+    if benchmark.claims:
+        parts += ["## The paper's claims", *claims_tables(benchmark, findings(benchmark, scales))]
+    for results in scales:
+        parts += [f"## How the `{results.scale}` scale was run", *_provenance(results)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _provenance(results: Results) -> str:
+def _provenance(results: Results) -> list[str]:
     records = results.records
-    seeds = sorted({len(row.records) for row in results.rows})
+    cells = {record["cell"]: record for record in records}
     minutes = sum(record["seconds"] for record in records) / 60
-    return "\n".join(
-        [
-            f"- Command: {_distinct(_commands(results))}",
-            f"- Seeds: {seeds[0]}" + (f" to {seeds[-1]}" if len(seeds) > 1 else "") + " for each variant",
-            f"- Hardware: {_distinct(as_text(record['hardware']['name']) for record in records)}",
-            f"- Time: {minutes:,.0f} minutes of wall time, summed over {len(records)} runs that shared the machine",
-            f"- Versions: {_distinct(f'{name} {v}' for record in records for name, v in record['versions'].items())}",
-        ]
-    )
+    hardware = _distinct(as_text(record["hardware"]["name"]) for record in records)
+    versions = _distinct(f"{name} {version}" for record in records for name, version in record["versions"].items())
+    return [
+        "\n".join(["```sh", *_commands(results), "```"]),
+        f"The {len(records):,} runs took {minutes:,.0f} minutes in all, on {hardware}. They used {versions}.",
+        *_facts("Data and models", {cell: [each["label"] for each in last["data"]] for cell, last in cells.items()}),
+        *_facts("Differences from the paper", {cell: last["departures"].split("; ") for cell, last in cells.items()}),
+    ]
+
+
+def _facts(title: str, by_cell: Mapping[str, Sequence[str]]) -> list[str]:
+    """What holds for all cells is said once, and cells with the same other facts share a line."""
+    shared = [fact for fact in next(iter(by_cell.values())) if all(fact in facts for facts in by_cell.values())]
+    lines = {"; ".join(dict.fromkeys(shared)): ["All experiments"]}
+    for cell, facts in by_cell.items():
+        lines.setdefault("; ".join(dict.fromkeys(fact for fact in facts if fact not in shared)), []).append(cell)
+    listed = [f"- **{as_text('; '.join(cells))}:** {as_text(facts)}." for facts, cells in lines.items() if facts]
+    return [f"### {title}", "\n".join(listed)] if listed else []
 
 
 def _commands(results: Results) -> Iterator[str]:
@@ -81,7 +102,7 @@ def _commands(results: Results) -> Iterator[str]:
         seeds = 1 + max(record["seed"] for record in records)
         for command in {record["command"] for record in records}:
             cells.setdefault(f"{command} --seeds {seeds}", []).append(f"{cell}:")  # the colon ends a cell's name
-    return (f"`{command} --only {shlex.join(names)}`" for command, names in cells.items())
+    return (f"{command} --only {shlex.join(names)}" for command, names in cells.items())
 
 
 def _distinct(texts: Iterable[str]) -> str:

@@ -1,4 +1,22 @@
-"""Files that survive a kill at any moment and several processes at once."""
+"""Files that survive a kill at any moment and several processes at once.
+
+A line of a result file is one run, as a JSON object that holds no absolute path or machine name:
+
+- `format`: 1. Any other is refused.
+- `id`, `setup`: Hashes of the run, and of what comparable runs share.
+- `benchmark`, `revision`, `scale`, `cell`, `variant`, `seed`: Which run this is. A cell is an experiment.
+- `metrics`: Scores by name, with null for one that is not finite.
+- `converged`: Whether every judged stage converged. True if nothing was trained.
+- `baseline`, `position`: The variant to compare with, and the place in tables.
+- `stands_for`, `departures`: The paper's experiment, and how this one differs.
+- `settings`: Every setting, with the variant's applied.
+- `command`, `versions`: The script with its flags, and the versions of Python and the libraries.
+- `hardware`: The `device`, its `name` and the number of `workers`.
+- `data`: Each dataset's `label`, and a `fingerprint` of its decoded pixels, labels and class names.
+- `seconds`: Wall time over all attempts, with any shared work that the run did.
+- `stages`: Each training stage's `steps` and `curves` of `[step, value]`. A judged stage adds `judged_on`,
+  `late_share` and `converged`, and one that keeps its best weights adds `best_step`.
+"""
 
 import hashlib
 import json

@@ -11,6 +11,7 @@ from common.harness.benchmark import Benchmark
 from common.harness.claims import Finding
 from common.harness.intervals import Estimate, mean_of
 from common.harness.results import Results, Row
+from common.harness.tables import in_a_sentence
 
 _ANSWERS = {
     claims.AS_CLAIMED: "Yes, in {}.",
@@ -28,14 +29,11 @@ class Answer:
     source: str
     question: str
     verdict: str = "This has not been run."
-    paper: str = ""
-    ours: str = ""
     evidence: str = ""
     command: str = ""
 
     def __str__(self) -> str:
-        figures = f" Our score and gain: {self.ours}. The paper's: {self.paper}. {self.evidence}".rstrip()
-        return f"{self.source}. {self.question} {self.verdict}" + figures * bool(self.ours)
+        return f"{self.source}. {self.question} {self.verdict} {self.evidence}".rstrip()
 
 
 def summary(benchmark: Benchmark, scales: Sequence[Results]) -> list[str]:
@@ -45,7 +43,7 @@ def summary(benchmark: Benchmark, scales: Sequence[Results]) -> list[str]:
     results = scales[-1]
     if results.scale == "smoke":
         return ["The smoke scale only shows that the code runs. Its figures mean nothing."]
-    if answered := [str(answer) for answer in answers(benchmark, scales) if answer.ours]:
+    if answered := [str(answer) for answer in answers(benchmark, scales) if answer.evidence]:
         return answered
     first = [row.variant for row in results.rows if results.difference(row, results.metric)][:1]
     clause = (benchmark.summary and benchmark.summary(results)) or mean_change(results, first)
@@ -59,24 +57,30 @@ def mean_change(results: Results, variants: Sequence[str], metric: str = "", cel
     if not (own := [row for row in rows if row.variant in variants[:1]]):
         return ""
     found = {(row.cell, row.variant): gain for row in rows if (gain := results.difference(row, metric))}
-    changes = {}
+    changes, phrase = {}, results.benchmark.phrase
     for variant in variants:
         gains = [found[row.cell, variant] for row in own if (row.cell, variant) in found]
         if len(gains) == len(own):
-            changes[variant] = gains[0] if len(own) == 1 else Estimate.of([gain.mean for gain in gains])
-    where = f'in "{own[0].cell}"' if len(own) == 1 else f"on the mean of {len(own)} cases"
-    baseline = " or ".join(dict.fromkeys(str(row.baseline) for row in own))
+            changes[phrase(variant)] = gains[0] if len(own) == 1 else Estimate.of([gain.mean for gain in gains])
+    where = f'in the experiment "{own[0].cell}"' if len(own) == 1 else f"on average over {len(own)} cases"
+    baseline = " or ".join(dict.fromkeys(phrase(str(row.baseline)) for row in own))
     return changed(results.benchmark.metrics.get(metric, metric), changes, baseline, where)
 
 
 def changed(score: str, changes: Mapping[str, Estimate], baseline: str, where: str) -> str:
-    """For `Benchmark.summary`: how the first method differs from the baseline, then how its controls do."""
+    """For `Benchmark.summary`: how the first method differs from the baseline, then how its controls do.
+
+    The methods and the baseline are named as a sentence would name them, such as "the plain model".
+    """
     (method, change), *controls = changes.items()
     low, high = change.interval
-    verb = "scored higher than" if low > 0 else "scored lower than" if high < 0 else "did not clearly differ from"
-    verb = "was compared, without an interval, with" if math.isnan(low) else verb
-    others = "".join(f', and {other:+.1f} for "{name}"' for name, other in controls)
-    return f'"{method}" {verb} "{baseline}". {score}: {change:+.1f} {where}{others}'
+    verb = "raised" if low > 0 else "lowered" if high < 0 else "did not clearly change"
+    text = f"{method} {verb} {in_a_sentence(score)} compared with {baseline}"
+    if math.isnan(low):
+        text = f"{method} was compared with {baseline} in {in_a_sentence(score)}, without an interval"
+    text += f". The difference was {change:+.1f}{' points' * score.endswith('(%)')} {where}"
+    others = " and ".join(f"{other:+.1f} for {name}" for name, other in controls)
+    return text + (others and f", against {others}")
 
 
 def answers(benchmark: Benchmark, scales: Sequence[Results]) -> list[Answer]:
@@ -101,10 +105,12 @@ def _answer(results: Results, asked: Sequence[Finding], table: Sequence[Finding]
     gain = mean_of([finding.difference for finding in asked if finding.difference])
     paper_gain = _mean([finding.paper_gain for finding in asked])
     paper_score = _mean([benchmark.paper_figure(finding.claim.cell, claim.variant, metric) for finding in asked])
-    paper = "unknown" if paper_score is None else format(paper_score, ".1f" if len(asked) > 1 else "g")
-    paper += "" if paper_gain is None else f" ({paper_gain:+.1f})"
-    ours = f"{fmean(row.estimate(metric).mean for row in rows):.1f} ({gain:+.1f})"
-    ours += f" over {len(asked)} settings" * (len(asked) > 1)
+    ours = f"Our runs scored {fmean(row.estimate(metric).mean for row in rows):.1f}, a difference of {gain:+.1f}"
+    ours += " from the baseline" + f" on average over {len(asked)} settings" * (len(asked) > 1) + "."
+    paper = "Our copy of the paper lacks this score."
+    if paper_score is not None:
+        paper = f"The paper reports {paper_score:{'.1f' if len(asked) > 1 else 'g'}}"
+        paper += "." if paper_gain is None else f", a difference of {paper_gain:+.1f}."
 
     # The verdict says what these runs show. Whether they had converged is said apart.
     _, reason = claims.judge(
@@ -113,9 +119,9 @@ def _answer(results: Results, asked: Sequence[Finding], table: Sequence[Finding]
     verdict = _ANSWERS.get(reason, f"Undecided in {{}}: {reason}.").format(_runs(results.scale, rows))
     evidence = [_tally(table), "Some runs had not converged." * any(not row.converged for row in (*rows, *baselines))]
     if len(gains := [own for row in controls if (own := results.difference(row, metric))]) == len(asked):
-        evidence.insert(0, f"A control, {claim.control}, gave {mean_of(gains):+.1f}.")
+        evidence.insert(0, f"The difference for {claim.control}, a control, was {mean_of(gains):+.1f}.")
     command = f"python benchmarks/{benchmark.name}.py --scale {results.scale}{_flags(rows)}"
-    return Answer(claim.source, claim.question, verdict, paper, ours, " ".join(filter(None, evidence)), command)
+    return Answer(claim.source, claim.question, verdict, " ".join(filter(None, [ours, paper, *evidence])), command)
 
 
 def _tally(table: Sequence[Finding]) -> str:
@@ -125,8 +131,8 @@ def _tally(table: Sequence[Finding]) -> str:
         if f.difference and f.difference.count >= claims.MIN_SEEDS
     ]
     agree, disagree = sum(low > 0 for low, _ in ends), sum(high < 0 for _, high in ends)
-    said = f"Of {len(table)} comparisons, {agree} clearly went the paper's way and {disagree} the other."
-    return said if len(table) > 1 and agree + disagree else ""
+    said = f"{agree or 'none'} clearly went the paper's way and {disagree or 'none'} the other way"
+    return f"Of {len(table)} comparisons, {said}." if len(table) > 1 and agree + disagree else ""
 
 
 def _mean(figures: Sequence[float | None]) -> float | None:

@@ -17,20 +17,23 @@ from common.shift.settings import MIXES
 
 _ALL_OURS = (OURS, SOURCE_SHARES, OURS_CHOSEN, OURS_RANDOM)
 _LEGEND = (
-    "Each figure is in points, against the old head on the same rows. A group is one data set, model and class mix, "
-    'with or without a shift. "Behind ours" compares with adapt_head, with rows_to_label where the method gets labels, '
-    "on the draws that both ran. Use it for a method that lacks some pairs or mixes."
+    "Figures are points gained over the old head on the same samples, and intervals are over the pairs of domains. A "
+    'group is one dataset, model and class mix, with or without a shift. "Our lead" is that of adapt_head with as many '
+    "labels, on the draws that both methods ran, so it is the fair comparison for a method that lacks some of them."
 )
 
 
 def summary(results: Results) -> str:
     clauses = []
-    for ours, labels in ((OURS, "without labels"), (OURS_CHOSEN, "with labels")):
+    for ours, labels in ((OURS, "without labels"), (OURS_CHOSEN, "with 20 labels")):
         if found := with_rivals(results, ours):
+            name = f"adapt_head {labels}"
             rivals = sorted(found.keys() - {ours}, key=lambda method: (fmean(means(found[method])), method))
-            changes = {method: Estimate.of(means(found[method])) for method in (ours, *rivals[-1:])}
-            clauses.append(changed("Accuracy (%)", changes, NONE, f"over {changes[ours].count} pairs, {labels}"))
-    return ". ".join(clauses)
+            changes = {name: Estimate.of(means(found[ours]))}
+            changes |= {f"the best baseline ({best})": Estimate.of(means(found[best])) for best in rivals[-1:]}
+            where = f"on average over {changes[name].count} pairs of domains"
+            clauses.append(changed("Accuracy (%)", changes, "the old head", where))
+    return ". In the same runs, ".join(clauses)
 
 
 def with_rivals(results: Results, ours: str) -> dict[str, Scores]:
@@ -46,10 +49,12 @@ def with_rivals(results: Results, ours: str) -> dict[str, Scores]:
 
 def tables(results: Results) -> list[str]:
     parts = {}
-    for title, held_out in (("Held-out cases", True), ("Tuning cases", False)):
-        parts[f"{title}, accuracy gained under a shift"] = _accuracy(results, held_out)
-        parts[f"{title}, change in confidence, with and without a shift"] = _confidence(results, held_out)
-    parts["The old head's accuracy in percent, and the gains, under a shift and over all mixes"] = _by_data(results)
+    for title, held_out in (("held-out cases", True), ("tuning cases", False)):
+        parts[f"Accuracy gained under a shift in the {title}, on average and by class mix"] = _accuracy(
+            results, held_out
+        )
+        parts[f"Quality of the confidence in the {title}, with and without a shift"] = _confidence(results, held_out)
+    parts["The old head's accuracy in percent under a shift, and the points that adapt_head gains"] = _by_data(results)
     return [_LEGEND, *titled(parts)]
 
 
@@ -67,18 +72,18 @@ def _accuracy(results: Results, held_out: bool) -> str:
             lines.append(
                 [
                     method,
-                    str(len(means(shifted))),
-                    *(_mean(only(shifted, mix=mix)) for mix in MIXES),
                     _interval(shifted),
-                    _mean(only(fresh[method], held_out=held_out, shifted=True)),
                     "" if method == ours else _interval(minus(gains.get(ours, {}), shifted)),
+                    *(_mean(only(shifted, mix=mix)) for mix in MIXES),
+                    _mean(only(fresh[method], held_out=held_out, shifted=True)),
                     _mean(only(every, shifted=False)),
                     _worst_group(every, min),
                     f"{min(every.values()):+.1f}",
+                    str(len(means(shifted))),
                 ]
             )
-    rest = ["Mean [95%]", "Fresh rows", "Behind ours", "No shift", "Worst group", "Worst draw"]
-    return table(["Method", "Pairs", *map(str.capitalize, MIXES), *rest], lines)
+    rest = ["Later samples", "No shift", "Worst group", "Worst draw", "Pairs"]
+    return table(["Method", "Mean gain", "Our lead", *map(str.capitalize, MIXES), *rest], lines)
 
 
 def _confidence(results: Results, held_out: bool) -> str:
@@ -91,7 +96,7 @@ def _confidence(results: Results, held_out: bool) -> str:
             for change, worst in changes:
                 scores = {} if method == NONE else only(change.get(method, {}), held_out=held_out)
                 lines[-1] += [_mean(scores), _worst_group(scores, worst)]
-    metrics = ("Calibration error", "Its change", "AUROC for errors", "AUROC for unknown classes")
+    metrics = ("Calibration error", "Its change", "Change in AUROC for errors", "Change in AUROC for unknowns")
     return table(["Method", *(title for metric in metrics for title in (metric, "Worst group"))], lines)
 
 
@@ -104,7 +109,7 @@ def _by_data(results: Results) -> str:
             for method in (NONE, *shown)
         )
         lines.append([_data(case), _mean(next(of), ".1f"), *map(_mean, of)])
-    return table(["Data", "Old head", *shown], lines)
+    return table(["Data", "Old head", *("With labels" if chooser(method) else "No labels" for method in shown)], lines)
 
 
 def _data(case: Case) -> str:

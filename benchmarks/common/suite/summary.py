@@ -13,6 +13,13 @@ from common.suite.methods import CANDIDATES, CONTROLS, METHODS
 from common.suite.tasks import HELD_OUT, SPENT, TASKS, TUNED, UNTRAINED
 
 GRIDS = CONTROLS | {name: method.weights for name, method in METHODS.items()}
+PHRASES = {"none": "the plain model", UNTRAINED: "the model before training"}
+PLOT = "Bar charts of each method's mean gain over the plain model, with a dot for every task"
+_LEGEND = (
+    "A mean's interval covers the seeds, not the choice of tasks. Weight decay is `Adam`'s, not `AdamW`'s. URM is the "
+    "paper's regularizer with URM's settings, and hypersphere, KoLeo, VICReg and SIGReg are lightly's losses. "
+    "`benchmarks/common/suite/methods.py` defines every method."
+)
 
 
 def variant_name(method: str, weight: float) -> str:
@@ -70,7 +77,8 @@ def tables(results: Results) -> list[str]:
         control = next(iter(ranked_controls(found)), None)
         return gains_table(results, "score", found, scored=("none", UNTRAINED), control=control)
 
-    return titled({f"Points gained over no regularizer on the {role}": on(role) for role in (TUNED, SPENT, HELD_OUT)})
+    found = {f"Points gained over the plain model on the {role}": on(role) for role in (TUNED, SPENT, HELD_OUT)}
+    return [_LEGEND, *titled(found)]
 
 
 def plot(results: Results) -> Path:

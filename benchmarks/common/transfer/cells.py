@@ -37,7 +37,8 @@ class Settings:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--images", type=Path, metavar="DIR", help="your own folder or archive, with a folder of images a class")
+    images = "your own folder or archive, with a subfolder for each of at least four classes"
+    add("--images", type=Path, metavar="DIR", help=f"{images}; 100 images per class are read, or 600 at --scale paper")
     add("--backbone", metavar="NAME", help=f"any timm model, for --images (default: {RESNET_18})")
     add("--weights", type=Path, metavar="FILE", help="its .safetensors file (default: from the Hugging Face Hub)")
     add("--size", type=int, metavar="PIXELS", help="the side of its images (default: the model's own)")

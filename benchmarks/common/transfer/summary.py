@@ -56,31 +56,37 @@ def summary(results: Results) -> str:
     if OURS not in (found := gains(results)):
         return ""
     cases = {method: list(found[method].tuned[RECALL].values()) for method in (OURS, *_best_baseline(found))}
-    where = f"on the mean of {len(cases[OURS])} cases" if len(cases[OURS]) > 1 else "on these data"
-    return changed("Recall@1 (%)", {method: Estimate.of(each) for method, each in cases.items()}, NOTHING, where)
+    where = f"on average over {len(cases[OURS])} cases" if len(cases[OURS]) > 1 else "on these data"
+    changes = {"the Uniformizer" if m == OURS else f"the best baseline ({m})": Estimate.of(cases[m]) for m in cases}
+    return changed("Recall@1 (%)", changes, "the plain features", where)
 
 
 def tables(results: Results) -> list[str]:
     found, among_fitted = gains(results), gains(results, among_fitted=True)
     baselines = [row for row in results.rows if row.variant == NOTHING]
-    parts = _comparisons("On new classes", found, baselines)
-    parts["Each case, as Recall@1 / 1-shot: the scores in percent, then the gains"] = _cases(found, baselines)
-    parts["How the Uniformizer spreads the scored rows, before → after"] = _spread(results, baselines)
     searched = [row for row in results.rows if row.variant == NOTHING + AMONG_FITTED]
-    parts |= _comparisons("Among the fitted classes", among_fitted, searched)
-    parts["Points gained by changing one constant, on the tuning cases"] = _ablations(results)
-    return titled(parts)
+    by_case = {
+        "Each case's Recall@1 / 1-shot accuracy in percent, and the points gained": _cases(found, baselines),
+        "How the Uniformizer spreads the features, before → after": _spread(results, baselines),
+    }
+    sections = {
+        "On new classes": _comparisons(found, baselines) | by_case,
+        "Among the fitted classes": _comparisons(among_fitted, searched),
+        "Changing one constant": _ablations(results),
+    }
+    return [part for title, each in sections.items() if any(each.values()) for part in (f"### {title}", *titled(each))]
 
 
-def _comparisons(kind: str, found: Mapping[str, Gains], baselines: list[Row]) -> dict[str, str]:
+def _comparisons(found: Mapping[str, Gains], baselines: list[Row]) -> dict[str, str]:
     if not found:
         return {}
     cases, held_out = [row.cell for row in baselines], [row.cell for row in baselines if not row.settings["tunes"]]
-    over = "" if len(cases) == 1 else f", as means over the {len(cases)} cases, with 95% intervals over those cases"
-    parts = {f"{kind}, points gained over the features at unit length{over}": _means(found, cases)}
+    over = "" if len(cases) == 1 else f", on average over {len(cases)} cases"
+    parts = {f"Points gained over the plain features at unit length{over}": _means(found, cases)}
     if held_out and held_out != cases:
-        parts[f"{kind}, the same for the {len(held_out)} cases that no tuning has seen"] = _means(found, held_out)
-    return parts | {f"{kind}, how far ours is ahead of each baseline, in points": _leads(found)}
+        parts[f"The same for the {len(held_out)} held-out cases"] = _means(found, held_out)
+    lead = 'Our lead over each baseline, in points. "With hindsight" lets it choose its setting on each case\'s scores'
+    return parts | {lead: _leads(found)}
 
 
 def plot(results: Results) -> Path:
@@ -103,14 +109,14 @@ def _means(found: Mapping[str, Gains], cases: list[str]) -> str:
         by_score = [[gain for case, gain in by_case.items() if case in cases] for by_case in each.tuned.values()]
         if by_score[0]:
             worst = _pair(map(min, by_score)) if len(cases) > 1 else ""
-            lines.append([_short(method), each.setting, *map(_interval, by_score), worst])
-    return table(["Method", "Setting", *_score_titles(found), "Worst of each"], lines)
+            lines.append([_short(method), *map(_interval, by_score), worst, each.setting])
+    return table(["Method", *_score_titles(found), "Worst case", "Setting"], lines)
 
 
 def _leads(found: Mapping[str, Gains]) -> str:
     lines = []
-    for peer, theirs in found.items():
-        if (rival := METHODS[peer].rival) in found:
+    for name, theirs in found.items():
+        if (rival := METHODS[name].rival) in found:
             ours = found[rival].tuned
             if cases := [case for case in ours[RECALL] if case in theirs.tuned[RECALL]]:
                 leads = [
@@ -118,9 +124,8 @@ def _leads(found: Mapping[str, Gains]) -> str:
                     for other in (theirs.tuned, theirs.hindsight)
                     for score in ours
                 ]
-                lines.append([_short(peer), _short(rival), *map(_interval, leads[:2]), _pair(map(fmean, leads[2:]))])
-    header = ["Baseline", "Ours", *_score_titles(found), "Were its setting chosen on each case's scored rows"]
-    return table(header, lines)
+                lines.append([_short(name), *map(_interval, leads[:2]), _pair(map(fmean, leads[2:])), _short(rival)])
+    return table(["Baseline", *_score_titles(found), "With hindsight", "Our method"], lines)
 
 
 def _best_baseline(found: Mapping[str, Gains]) -> list[str]:
@@ -129,17 +134,20 @@ def _best_baseline(found: Mapping[str, Gains]) -> list[str]:
     return sorted(baselines, key=lambda method: sum(fmean(g.values()) for g in found[method].tuned.values()))[-1:]
 
 
-def _ablations(results: Results) -> str:
-    lines = []
+def _ablations(results: Results) -> dict[str, str]:
+    found = {}
     for name, method in METHODS.items():
         runs = [record["metrics"] for record in results.records if record["variant"] == name and method.ablates]
+        scores, lines = SEARCH_SCORES if method.among_fitted else SCORES, []
         for change in _settings(runs[0], tuning=True)[1:] if runs else []:
             by_score = [
                 [run[key(score, change, tuning=True)] - run[key(score, UNCHANGED, tuning=True)] for run in runs]
-                for score in (SEARCH_SCORES if method.among_fitted else SCORES)
+                for score in scores
             ]
-            lines.append([name, change, *map(_interval, by_score), _pair(map(min, by_score))])
-    return table(["Fit", "Change", "Recall@1", "1-shot, or MAP@R among the fitted classes", "Worst of each"], lines)
+            lines.append([change, *map(_interval, by_score), _pair(map(min, by_score))])
+        header = ["Change", *(_TITLES[score] for score in scores), "Worst case"]
+        found[f"Points gained on the tuning cases in the {name}"] = table(header, lines)
+    return found
 
 
 def _settings(metrics: Iterable[str], *, tuning: bool = False) -> list[str]:
@@ -158,7 +166,7 @@ def _cases(found: Mapping[str, Gains], baselines: list[Row]) -> str:
         ]
         for row in baselines
     ]
-    return table(["Case", NOTHING, *shown], lines)
+    return table(["Case", "Plain", *shown], lines)
 
 
 def _spread(results: Results, baselines: list[Row]) -> str:

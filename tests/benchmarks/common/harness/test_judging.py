@@ -98,9 +98,14 @@ def results_of(scale="cpu", benchmark=BENCHMARK, decay=(1.2, 2.3, 3.4), **change
 def test_the_table_sets_the_papers_figures_beside_ours():
     (text,) = metric_tables(BENCHMARK, results_of())
     rows = [[text.strip() for text in line.split("|")[1:-1]] for line in text.splitlines()]
-    assert ["small", "plain", "2.00 ± 1.00", "0.25", "", ""] in rows
-    assert ["", "decay", "2.30 ± 1.10", "0.5", "+0.30 [+0.05, +0.55]", "+0.25"] in rows
-    assert text.endswith("\n\nAgainst: plain; Converged/seeds: 3/3.")
+    assert text.startswith('**small**, with 3 seeds. Differences are from "plain".')
+    assert ["plain", "2.00 ± 1.00", "", "0.25"] in rows
+    assert ["decay", "2.30 ± 1.10", "+0.30 [+0.05, +0.55]", "0.5 (+0.25)"] in rows
+
+
+def test_a_table_drops_empty_columns_and_says_a_constant_one_once():
+    text = table(["Name", "Score", "Empty", "Seeds"], [["a", "1.0", "", "3"], ["b", "1.0", "", "3"]])
+    assert (text.splitlines()[0], text.splitlines()[-1]) == ("| Name | Score |", "Seeds in every row: 3.")
 
 
 def test_the_mean_of_settings_keeps_every_seed_and_has_welchs_interval():
@@ -112,7 +117,8 @@ def test_the_mean_of_settings_keeps_every_seed_and_has_welchs_interval():
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({}, "Yes, in small runs. Our score and gain: 2.3 (+0.3 [+0.1, +0.5]). The paper's: 0.5 (+0.2)."),
+        ({}, "Yes, in small runs. Our runs scored 2.3, a difference of +0.3 [+0.1, +0.5] from the baseline."),
+        ({}, "The paper reports 0.5, a difference of +0.2."),
         ({"decay": (1.1, 2.11, 3.12)}, "Yes, in small runs, but by less than in the paper."),
         ({"decay": (0.99, 2.0, 3.01)}, "Not in small runs: there was no clear gain."),
         ({"decay": (0.5, 1.6, 2.5)}, "Not in small runs: the score got worse."),
@@ -133,8 +139,9 @@ def test_the_summary_follows_the_results_and_names_their_scale(changes, said):
 
 def test_a_script_without_claims_gets_a_sentence_too():
     plain = dataclasses.replace(BENCHMARK, claims=(), summary=lambda results: mean_change(results, ["absent"]))
-    assert summary(plain, [results_of()]) == [
-        'In small runs, "decay" scored higher than "plain". Squared error: +0.3 [+0.1, +0.5] in "small".'
+    assert summary(plain, [results_of(benchmark=dataclasses.replace(plain, phrases={"plain": "no decay"}))]) == [
+        'In small runs, "decay" raised squared error compared with no decay. '
+        'The difference was +0.3 [+0.1, +0.5] in the experiment "small".'
     ]
     assert "no variant has a baseline" in summary(plain, [results_of(decay=())])[0]
 
