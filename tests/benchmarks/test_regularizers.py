@@ -126,7 +126,8 @@ def results_of(scores):
         for variant, by_task in scores.items()
         for task, by_seed in zip(TUNED, by_task, strict=False)
     ]
-    return SimpleNamespace(rows=rows, row=lambda *key: {(row.cell, row.variant): row for row in rows}.get(key))
+    named = {(row.cell, row.variant): row for row in rows}
+    return SimpleNamespace(rows=rows, row=lambda *key: named.get(key), benchmark=regularizers.BENCHMARK)
 
 
 def test_the_best_mean_wins_and_an_unfinished_or_diverged_weight_does_not():
@@ -151,14 +152,14 @@ def test_the_recommended_setting_is_the_best_candidate_of_the_published_tuning()
 
 def test_the_table_gives_the_mean_the_median_and_the_worst_task_over_shared_seeds():
     scores = {"none": [[10, 20, 30]] * 3, "ours": [[19, 31, 99], [11, 21], [8, 18, 99]]}
-    (text,) = summary.tables(results_of(scores))
+    _, text = summary.tables(results_of(scores))
     figures = [part.strip() for part in text.splitlines()[-2].split("|")[1:-1]]
     assert figures == ["ours", "+3.00 [-1.24, +7.24]", "+1.0", "-2.0", "+10.0", "+1.0", "-2.0"]
 
 
 def test_the_table_gives_the_lead_over_the_best_control():
     scores = {"none": 10, "dropout at 0.1": 11, "dropout at 0.5": 13, "weight decay at 0.01": 12, "ours": 14}
-    (text,) = summary.tables(results_of({name: [[score]] for name, score in scores.items()}))
+    _, text = summary.tables(results_of({name: [[score]] for name, score in scores.items()}))
     assert "Lead over dropout at 0.5" in text
     assert [part.strip() for part in text.splitlines()[-2].split("|")[2:4]] == ["+4.00", "+1.00"]
 
