@@ -15,10 +15,12 @@ theme:
     - media: "(prefers-color-scheme: light)"
       scheme: default
       primary: teal
+      accent: teal
       toggle: { icon: material/weather-night, name: Dark mode }
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
       primary: teal
+      accent: teal
       toggle: { icon: material/weather-sunny, name: Light mode }
 
 markdown_extensions:

@@ -57,9 +57,11 @@ class Rejection:
         ...     attempts = 3
         ...     def propose(self, request, generator):
         ...         return Rejection("the images were blank", "Check the transform.")
-        >>> DivergentTaskSampler(torch.zeros(50, 1, 8, 8), None, strategy=Picky())[0]
-        Traceback (most recent call last):
-        RuntimeError: Picky found no task in 3 attempts. In 3 of them the images were blank. Check the transform.
+        >>> try:
+        ...     DivergentTaskSampler(torch.zeros(50, 1, 8, 8), None, strategy=Picky())[0]
+        ... except RuntimeError as error:
+        ...     print(error)
+        Picky found no task in 3 attempts. In 3 of them the images were blank. Check the transform.
     """
 
     reason: str
