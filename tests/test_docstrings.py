@@ -10,7 +10,7 @@ import pytest
 
 from support import public_modules
 
-# Names and not objects, since some adapters import their host on first use.
+# Names and not objects, since some adapters import their library on first use.
 PUBLIC = [f"{module}:{name}" for module in public_modules() for name in import_module(module).__all__]
 MEMBER_KINDS = (property, cached_property, classmethod, staticmethod)
 

@@ -16,6 +16,9 @@ from uniform_prior.comparison.runs import as_python
 class ResultsFile:
     """A file with one JSON object per line. It is only appended to, so a crash or a full disk costs one line at most.
 
+    Attributes:
+        path: The file, as an absolute path.
+
     Examples:
         >>> from uniform_prior.comparison import ResultsFile
         >>> file = ResultsFile("runs.jsonl")
