@@ -1,4 +1,4 @@
-"""Prints the ablation in docs/adapt-head.md. It patches private names, so it lives here and not among the benchmarks.
+"""Prints what each part of adapt_head adds. It patches private names, so it lives here and not among the benchmarks.
 
 PYTHONPATH=benchmarks python tests/transfer/ablate_adapt_head.py --data DATA --out runs/ablation
 """

@@ -38,21 +38,29 @@ def adapt_head(
 ) -> AdaptedHead:
     """Adapts a trained classifier's last layer to a new domain, with a few labels or none.
 
-    It returns a new head, whose `report` says what was found and done. Where nothing has shifted, or the rows cannot
-    tell what has, the new head gives the old one's logits. `embed(model, loader, layer=head, source="input")` gives the
-    features that it needs.
+    It returns a new head, whose `report` says what it found and did. If nothing has shifted, or the features cannot
+    show what has, the new head gives the old one's logits. To get the features, call
+    `embed(model, loader, layer=head, source="input")`. Tensors, arrays and data frames all work, and columns are read
+    by their order.
+
+    It learns from up to 8,192 samples of each domain, or 12 per class if that is more, of which half may be labelled.
+    Features may be up to 8,192 wide. There may be up to 3,344 classes, or more if classes times samples is at most
+    2²⁷. A class that the head predicts for fewer than 3 source samples is left alone, unless you label one of it.
 
     Args:
-        head: Any linear map from features to logits: a module such as an `nn.Linear` or a `NearestMean`, a function
-            of a tensor, or a fitted scikit-learn classifier. A `FewShotClassifier` and an earlier result of this
-            function work too. It is not changed.
-        source_features: The head's inputs, as (rows, width), on data like those that trained it. No labels are needed.
-        target_features: Its inputs on the new domain. The work is done, and the new head lies, on their device.
-        labels: The classes of some of the target's rows, as `{row number: class}`, or one label a row with None where
-            there is none. `rows_to_label` picks the most useful rows. They need not cover every class.
-        class_shares: What is known of the target's class mix: `None` for nothing, `"source"` for the mix of
-            `source_features`, or one share or count a class, as a list or by label. True shares gain more, and wrong
-            ones can do harm.
+        head: Any linear map from features to logits, such as an `nn.Linear` (also behind batch norm or dropout), a
+            `NearestMean`, a function, or a fitted scikit-learn classifier (also behind a scaler). A
+            `FewShotClassifier` or an earlier result of this function works too. A single logit stands for two
+            classes. The result always gives logits, so if this ends in a `LogSoftmax`, add one after the new head.
+        source_features: The head's inputs, of shape (samples, width), on its training data or on similar data. They
+            need no labels.
+        target_features: The head's inputs on the new domain. The new head is fitted and kept on their device.
+        labels: The classes of some target samples, as `{position: class}` or as a list with one entry per sample. Use
+            None or -1 for a sample that has no label, or belongs to none of the head's classes. The labels need not
+            cover every class, and `rows_to_label` picks the most useful samples.
+        class_shares: The target's class proportions, if you know them. Pass `"source"` if they are those of
+            `source_features`, or else a proportion or count for each class, as a list in the order of the logits or
+            as a dict by label. True proportions increase the gain, and wrong ones can do great harm.
 
     Examples:
         >>> import torch

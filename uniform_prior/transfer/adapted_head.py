@@ -23,8 +23,12 @@ from uniform_prior.transfer.uniformizer import Uniformizer
 class AdaptedHead(FittedClassifier):
     """The classifier head that `adapt_head` returns: a module from features to logits.
 
-    Put it in the place of your model's last layer. It maps each row by itself. Create one yourself only to load a saved
-    state into it. Its `classes` are the old head's labels if it had any, or else the numbers from 0.
+    Put it in place of your model's last layer. It treats each sample independently, so it can be exported with the
+    model. Its `classes` are the old head's labels, or the numbers from 0 if it had none.
+
+    Create one yourself only to load a saved state into it. That state (format 3) holds the old head, the correction and
+    the report. It also holds placeholders under the old head's keys, so that loading it into the original model by
+    mistake raises an error, even with `strict=False`.
 
     Examples:
         >>> import torch
@@ -81,7 +85,7 @@ class AdaptedHead(FittedClassifier):
         self.register_module("front", None)
 
     def forward(self, features: Features) -> Tensor:
-        """Logits in at least float32, as many as the original head gives."""
+        """Returns as many logits as the original head does, in at least float32."""
         return self._logits(self._checked(features), by_familiarity=True)
 
     def _logits(self, rows: Tensor, *, by_familiarity: bool = False) -> Tensor:
@@ -119,14 +123,15 @@ class AdaptedHead(FittedClassifier):
         return Report(action, reason, *found, *(Accuracy.of(right, int(self.labels)) for right in self.right.tolist()))
 
     def to_linear(self, features: Features) -> nn.Linear:
-        """A plain `nn.Linear` that the original model can load, and that can be fine-tuned.
+        """Returns a plain `nn.Linear`, which the original model can load and fine-tune.
 
-        Its attribute `agreement` is the share of rows on which it predicts this head's class. That is all of them,
-        unless the head began as a `FewShotClassifier`, has classes that were left alone, or is from release 0.2. Unlike
-        this head, it does not lower its confidence on rows that were unfamiliar to the old one.
+        It predicts the same classes as this head, but does not lower its confidence on unfamiliar inputs. A head is
+        not linear if it began as a `FewShotClassifier`, has classes that were left alone, or comes from release 0.2.
+        The layer is then a regression on its logits. Its `agreement` attribute estimates how often the two predict the
+        same class, and you get a warning if that is below 90%.
 
         Args:
-            features: Rows like those that it will serve, such as the target's. The layer lies on their device.
+            features: Features like those that the layer will see, such as the target's. It is put on their device.
         """
         return fit_linear(self._logits, self._checked(features))
 

@@ -132,8 +132,7 @@ def read_labels(labels: Any, classes: list[Any], rows: int) -> tuple[Tensor, Ten
     else:
         raise ValueError(
             "labels must be a dict from row numbers (positions, not a pandas index) to classes, such as "
-            f" dict(zip(asked, answers)), or one label for "
-            f"each of the target's {rows:,} rows, but are {labels!r:.60}."
+            f"dict(zip(asked, answers)), or one label for each of the target's {rows:,} rows, but are {labels!r:.60}."
         )
     positions = dict.fromkeys((None, "", -1, "-1"), NO_LABEL) | {label: place for place, label in enumerate(classes)}
     found: dict[int, int] = {}

@@ -20,15 +20,18 @@ _NEIGHBOURS, _DIFFUSION, _NOISE = 10, 0.95, 0.3
 
 
 def rows_to_label(features: Features, count: int, *, labelled: Iterable[int] = ()) -> list[int]:
-    """The numbers of the rows that are most worth labelling, the most useful first.
+    """Picks the samples that are most worth labelling, and returns their positions with the most useful first.
 
     Each is typical of a part of the data that the earlier ones leave unexplained. Give their labels to `adapt_head` or
-    to a `FewShotClassifier`. The same features always give the same rows, and never two copies of one.
+    to a `FewShotClassifier`. The same features always give the same choice, which never includes duplicates.
+
+    The first 512 are chosen greedily among 2,048 random candidates, to reduce the variance of a Gaussian process on
+    the graph of nearest neighbours. Any further ones are random.
 
     Args:
-        features: (rows, width), as the model gives them.
-        count: How many rows to return.
-        labelled: The numbers of rows that you have looked at already, such as the keys of `adapt_head`'s `labels`.
+        features: The model's features, of shape (samples, width).
+        count: How many samples to pick.
+        labelled: The positions of samples that you have already seen, such as the keys of `adapt_head`'s `labels`.
 
     Examples:
         >>> import torch

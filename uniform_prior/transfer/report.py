@@ -86,16 +86,16 @@ class Report:
     """What `adapt_head` found and did.
 
     Attributes:
-        action: `"unchanged"`, `"reweighted"` for a new bias a class or a new scale, or `"adapted"`.
-        reason: Why, in words.
-        shift: How far the target has moved, as a share of the distance between a source row and its class's mean.
-            A change of the class mix does not count. It is NaN if there were too few rows to measure it.
-        class_shares: The share of the target's rows that the new head gives to each class.
-        changed: The share of the target's rows whose prediction changed.
-        labels: How many labelled rows it used.
-        old_accuracy: The old head's accuracy on the labelled rows, as `(estimate, low, high)` with a 95% interval.
-            It is None without labels, and where they are fewer than 10 or unlike the rest of the target.
-        new_accuracy: The same for the new head, by cross-validation.
+        action: `"unchanged"`, `"reweighted"` if only the biases or the temperature changed, or `"adapted"`.
+        reason: Why, in a sentence.
+        shift: How far the target has moved, relative to the distance between a source sample and its class mean.
+            New class proportions do not count. It is NaN if there were too few samples to measure it.
+        class_shares: The fraction of the target that the new head assigns to each class.
+        changed: The fraction of the target whose prediction changed.
+        labels: How many labels were used.
+        old_accuracy: The old head's accuracy on the labelled samples, as `(estimate, low, high)` with a 95% interval.
+            It is None if there are fewer than 10 labels, or if their samples are unlike the rest of the target.
+        new_accuracy: The same for the new head, estimated by cross-validation.
     """
 
     action: str
