@@ -19,6 +19,7 @@ from common.few_labels import summary as few_labels
 from common.few_labels.tasks import SHOTS
 from common.harness import Results
 from common.harness.intervals import Estimate
+from common.harness.tables import unbroken
 from common.shift import methods as shift_methods
 from common.shift import scores as shift_scores
 from common.shift import summary as shift
@@ -67,7 +68,7 @@ def headline_table(lines: Sequence[Headline]) -> str:
         )
 
     header = "| Method | Points gained | Held out | Best baseline |"
-    return "\n".join([header, "|---|---|---|---|", *map(row, lines)])
+    return unbroken("\n".join([header, "|---|---|---|---|", *map(row, lines)]))
 
 
 def draw(lines: Sequence[Headline], path: Path) -> None:

@@ -21,11 +21,11 @@ _LEGEND = (
     'on the other digit dataset, or on cartoons and sketches. "Active steps" are those on which the regularizer acted.'
 )
 _GROUPS = {
-    "The search for settings": (TUNING, TUNED),
     "Tuning cases": (TUNING, ""),
     "Held-out cases": (HELD_OUT, ""),
     "Tuning cases, at ten times the steps": (TUNING, LONG),
     "Held-out cases, at ten times the steps": (HELD_OUT, LONG),
+    "The search for settings": (TUNING, TUNED),
 }
 
 
@@ -49,6 +49,7 @@ def tables(results: Results) -> list[str]:
         found = {f"Mean gain after training on at most {FEW_CLASSES} classes": _means(results, rows)}
         lines = [_gains(results, row) for row in rows if row.variant == DEFAULT]
         found["The default's gain in each case"] = table(["Case", *SCORES.values(), "Active steps (%)"], lines)
+        found["Each method's worst change in any score and case"] = _worst(results, rows)
         parts += [f"### {title}", *titled(found)]
     return parts
 
@@ -63,15 +64,18 @@ def _means(results: Results, rows: list[Row]) -> str:
     lines = []
     for variant in dict.fromkeys(row.variant for row in rows if row.baseline):
         means = [mean_gain(found[variant]) if variant in found else None for found in by_metric.values()]
-        every = [
-            (gain.mean, f"{case_of(row)}: {label}")
-            for row in rows
-            for metric, label in SCORES.items()
-            if row.variant == variant and row.values(metric) and (gain := results.difference(row, metric))
-        ]
-        worst = "{:+.1f} ({})".format(*min(every)) if every else ""
-        lines.append([variant, *map(describe_difference, means), worst])
-    return table(["Method", *SCORES.values(), "Worst change in any case"], lines)
+        lines += [[variant, *map(describe_difference, means)]] * any(means)
+    return table(["Method", *SCORES.values()], lines)
+
+
+def _worst(results: Results, rows: list[Row]) -> str:
+    changes: dict[str, list[tuple[float, str]]] = {}
+    for row in rows:
+        for metric, label in SCORES.items():
+            if row.values(metric) and (gain := results.difference(row, metric)):
+                changes.setdefault(row.variant, []).append((gain.mean, f"{case_of(row)}: {label}"))
+    worst = {variant: min(each) for variant, each in changes.items()}
+    return table(["Method", "Change", "Where"], [[name, f"{by:+.1f}", where] for name, (by, where) in worst.items()])
 
 
 def plot(results: Results) -> Path:

@@ -18,6 +18,7 @@ from common.harness.tables import (
     describe_mean,
     in_a_sentence,
     metric_tables,
+    unbroken,
 )
 
 COLUMNS, TABLE_LINES = 100, 19
@@ -67,7 +68,7 @@ def page(benchmark: Benchmark, scales: Sequence[Results], folder: Path, *, note:
         parts += ["## The paper's claims", *claims_tables(benchmark, findings(benchmark, scales))]
     for results in scales:
         parts += [f"## How the `{results.scale}` scale was run", *_provenance(results)]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    return unbroken("\n\n".join(filter(None, parts))) + "\n"
 
 
 def _provenance(results: Results) -> list[str]:
@@ -78,7 +79,7 @@ def _provenance(results: Results) -> list[str]:
     versions = _distinct(f"{name} {version}" for record in records for name, version in record["versions"].items())
     return [
         "\n".join(["```sh", *_commands(results), "```"]),
-        f"The {len(records):,} runs took {minutes:,.0f} minutes in all, on {hardware}. They used {versions}.",
+        f"The {len(records):,} runs took {minutes:,.0f} minutes of wall time on {hardware}. They used {versions}.",
         *_facts("Data and models", {cell: [each["label"] for each in last["data"]] for cell, last in cells.items()}),
         *_facts("Differences from the paper", {cell: last["departures"].split("; ") for cell, last in cells.items()}),
     ]

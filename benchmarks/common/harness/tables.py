@@ -97,6 +97,11 @@ def as_text(text: str) -> str:
     return re.sub(r"[\\|<*`]|(?<=\])\(|(?<!\w)_", r"\\\g<0>", " ".join(text.split()))
 
 
+def unbroken(text: str) -> str:
+    """A narrow column then wraps before an interval or a deviation, and not within it."""
+    return re.sub(r"(?<=\d,) (?=[+-]\d)|(?<=±) (?=\d)", "\N{NO-BREAK SPACE}", text)
+
+
 def in_a_sentence(label: str) -> str:
     """A metric's label without its percent sign, and in lower case unless it starts with a name such as Recall@1."""
     return re.sub(r"^[A-Z][a-z]+\b(?!@)", lambda word: word[0].lower(), label.removesuffix(" (%)"))
