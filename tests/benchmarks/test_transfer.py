@@ -32,7 +32,8 @@ def test_every_method_runs_on_every_case(results):
     on_new_classes = [name for name, method in methods.METHODS.items() if not method.among_fitted]
     assert [row.variant for row in results.rows] == [*methods.METHODS, *on_new_classes]
     tables = "".join(summary.tables(results))
-    assert all(name.removesuffix(methods.AMONG_FITTED) in tables for name in methods.METHODS)
+    shown = (name.removesuffix(methods.AMONG_FITTED).replace(methods.NOTHING, "Plain") for name in methods.METHODS)
+    assert all(name in tables for name in shown)
     before, after = (results.row("test_resnet on CUB", name) for name in (methods.NOTHING, methods.OURS))
     assert after.values("uniformity loss")[0] < before.values("uniformity loss")[0]
 
