@@ -69,7 +69,7 @@ def summary(results: Results) -> str:
 
 def tables(results: Results) -> list[str]:
     scores = Scores(results)
-    parts = {f"Points gained over {LOGISTIC}, on average and by the number of labels per class": _gains(scores)}
+    parts = {f"Points gained over {LOGISTIC}, with intervals over the cases, and by labels per class": _gains(scores)}
     if scores.held_out:
         parts[f"The same for the {len(scores.held_out)} held-out cases"] = _gains(scores, held_out=True)
     parts[f"Points that {OURS} gains on awkward tasks, with two labels per class unless stated"] = _awkward(scores)

@@ -57,7 +57,8 @@ at once, whereas a CPU is faster with one task at a time.""",
 def page(folder: Path) -> str:
     """Of the folder's result files, for each device that has one."""
     devices = [read(folder / f"speed.{device}.json") for device in ("cpu", "cuda")]
-    parts, origins = [_INTRODUCTION], []
+    parts = [_INTRODUCTION]
+    origins: list[str] = []
     for heading, (names, method) in _SUBJECTS.items():
         if sections := [device[name] for name in names for device in devices if name in device]:
             parts += [f"## {heading}", method, *map(_tables, sections)]
@@ -90,7 +91,8 @@ def _table(timings: dict[str, dict[str, Any]]) -> str:
     seconds = {name: timing["seconds"] for name, timing in timings.items()}
     if head := seconds.pop(HEAD, None):  # the regularizers were timed on the head alone
         seconds |= {name: seconds[STEP] + taken - head for name, taken in seconds.items() if name != STEP}
-    first, lines = next(iter(seconds.values())), []
+    first = next(iter(seconds.values()))
+    lines: list[list[str]] = []
     for name, taken in seconds.items():
         relative = f"{taken / first - 1:+.1%}" if STEP in seconds else f"{_figure(taken / first)}×"
         peak = "" if (held := timings[name]["peak_bytes"]) is None else _figure(held / 2**20)

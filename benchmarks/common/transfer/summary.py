@@ -81,7 +81,7 @@ def _comparisons(found: Mapping[str, Gains], baselines: list[Row]) -> dict[str, 
     if not found:
         return {}
     cases, held_out = [row.cell for row in baselines], [row.cell for row in baselines if not row.settings["tunes"]]
-    over = "" if len(cases) == 1 else f", on average over {len(cases)} cases"
+    over = "" if len(cases) == 1 else f", with means and intervals over {len(cases)} cases"
     parts = {f"Points gained over the plain features at unit length{over}": _means(found, cases)}
     if held_out and held_out != cases:
         parts[f"The same for the {len(held_out)} held-out cases"] = _means(found, held_out)
