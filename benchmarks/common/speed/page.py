@@ -12,7 +12,7 @@ _INTRODUCTION = """\
 
 Each time is a median after a warm-up, on one CPU thread or one GPU, and the alternatives take turns so that a drift
 reaches them all. "Relative" divides a time by the first one in its table. Memory is the most that one call adds to
-torch's allocator, without its input. Weights and inputs are random, except for the search's images.
+torch's allocator, without its input. Weights and inputs are random, except for MiniLM and the search's images.
 
 To time your own machine, run `python benchmarks/speed.py`, which takes about a quarter of an hour."""
 
