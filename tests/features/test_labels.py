@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from uniform_prior import AdaptedHead, NearestMean, Uniformizer, adapt_head, diagnose
+from uniform_prior import AdaptedHead, FewShotClassifier, NearestMean, Uniformizer, adapt_head, diagnose
 from uniform_prior.evaluation import few_shot, retrieval
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -162,6 +162,45 @@ def test_features_may_be_a_data_frame_or_a_column_of_vectors(features):
         assert retrieval(given, NAMES) == pytest.approx(retrieval(features, NAMES))
         assert diagnose(given).metrics() == pytest.approx(diagnose(features).metrics())
         assert Uniformizer().fit(given)(given).shape == (120, 6)
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda rows: NearestMean().fit(rows, NAMES),
+        lambda rows: FewShotClassifier().fit(rows, NAMES),
+        lambda rows: Uniformizer().fit(rows),
+        lambda rows: Uniformizer.for_pairs(np.asarray(rows) + 9, rows)[1],
+        lambda rows: adapt_head(NearestMean().fit(rows, NAMES), rows, rows),
+    ],
+    ids=["NearestMean", "FewShotClassifier", "Uniformizer", "for_pairs", "adapt_head"],
+)
+def test_a_fitted_module_refuses_reordered_columns_even_after_loading(fit, features):
+    frame = pd.DataFrame(features.numpy(), columns=list("abcdef"))
+    fitted, reordered = fit(frame), frame[list("bacdef")]
+    loaded = type(fitted)()
+    loaded.load_state_dict(safetensors.torch.load(safetensors.torch.save(fitted.state_dict())))
+    for module in (fitted, loaded):
+        with pytest.raises(ValueError, match="columns of features are in another order"):
+            module(reordered)
+        for same in (frame, frame.add_prefix("renamed ")):
+            torch.testing.assert_close(module(same), fitted(features))
+    loaded.load_state_dict(fit(features).state_dict())
+    torch.testing.assert_close(loaded(reordered), loaded(reordered.to_numpy()))
+
+
+def test_two_data_frames_in_one_call_need_the_same_order(features):
+    frame = pd.DataFrame(features.numpy(), columns=list("abcdef"))
+    reordered, head = frame[list("bacdef")], NearestMean().fit(frame, NAMES)
+    for name, call in {
+        "unlabelled": lambda: FewShotClassifier().fit(frame, NAMES, reordered),
+        "gallery": lambda: retrieval(frame, NAMES, gallery=reordered, gallery_labels=NAMES),
+        "a batch": lambda: Uniformizer().fit([frame, reordered]),
+        "target_features": lambda: adapt_head(head, frame, reordered),
+        "source_features": lambda: adapt_head(head, reordered, reordered),
+    }.items():
+        with pytest.raises(ValueError, match=f"columns of {name} are in another order"):
+            call()
 
 
 @pytest.mark.parametrize(

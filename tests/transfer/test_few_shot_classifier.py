@@ -203,7 +203,7 @@ def test_copies_zeros_and_the_way_of_passing_rows_change_nothing():
     for arguments in [
         (rows.repeat(2, 1), 2 * labels, torch.cat([rows, rest, rest, torch.zeros(5, 64)])),
         (torch.cat([rest[:9], rows]), [None] * 9 + labels, rest[9:]),
-        (pd.DataFrame(rows.numpy()), pd.Series(labels), rest.half().numpy()),
+        (rows.half().numpy(), pd.Series(labels), pd.DataFrame(rest.numpy())),
         (2.0**100 * rows, labels, 2.0**-100 * rest),
     ]:
         assert_same_state(FewShotClassifier().fit(*arguments), expected)

@@ -12,6 +12,7 @@ from uniform_prior._support.argument_types import Features, LabelList
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.checks import is_count, require
 from uniform_prior._support.labels import ABOUT_MINUS_ONE, NO_LABEL, as_labels, warn_of_minus_ones
+from uniform_prior.features.columns import column_keys, require_same_order
 from uniform_prior.features.rows import as_rows, first_copies, in_blocks, largest_entries, precise, require_finite
 
 # Similarities held at once, so that memory does not grow with the square of the set.
@@ -62,6 +63,7 @@ def retrieval(
             f"The features have width {queries.shape[1]}, and the gallery {searched.shape[1]}. "
             "Take both from the same layer, and pass both through a Uniformizer or neither."
         )
+    require_same_order(column_keys(features), gallery, "gallery", "features")
     own = as_labels(labels, len(queries))
     other = own if gallery is None else as_labels(gallery_labels, len(searched), "gallery_labels")
     positions = {label: position for position, label in enumerate(other.classes)}

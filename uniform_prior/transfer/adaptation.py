@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from uniform_prior._support.argument_types import Array, Features, Label, LabelList
 from uniform_prior._support.autocast import without_autocast
+from uniform_prior.features.columns import column_keys, require_same_order
 from uniform_prior.features.rows import as_rows, first_copies, in_blocks, require_finite
 from uniform_prior.transfer.adapted_head import AdaptedHead
 from uniform_prior.transfer.classifier import best_classes, class_tensors
 from uniform_prior.transfer.decision import Decision, decide
+from uniform_prior.transfer.fitted import FittedModule
 from uniform_prior.transfer.heads import LinearHead, read_head, read_labels, read_shares
 from uniform_prior.transfer.realignment import Correction, Labelled
 from uniform_prior.transfer.report import MIN_CLASS_ROWS, MIN_TARGET_ROWS, UNDECIDED, Outcome
@@ -78,6 +80,9 @@ def adapt_head(
     with torch.no_grad(), without_autocast(target.device):
         old = read_head(head, {"source_features": source_features, "target_features": target_features}, like=target)
         _check_features({"source_features": source, "target_features": target}, old)
+        require_same_order(column_keys(source_features), target_features, "target_features", "source_features")
+        if isinstance(head, FittedModule):
+            head._check_columns(source_features, "source_features")
         labelled = Labelled(*read_labels({} if labels is None else labels, old.classes, len(target)))
         as_in_source = isinstance(class_shares, str) and class_shares == "source"
         given = None if class_shares is None or as_in_source else read_shares(class_shares, old.classes, old.bias)
@@ -100,6 +105,7 @@ def adapt_head(
             new = _assemble(old, decision, classes, target.device)
         before = of_target if earlier is None else _answers(earlier, target)
         _report(new, decision, classes, labelled, before, _answers(new, target))
+    new._store_columns(column_keys(target_features))
     new._replace_keys(head.state_dict() if isinstance(head, nn.Module) else ())
     if decision.outcome in (*UNDECIDED, Outcome.WRONG_SHARES):
         warnings.warn(f"adapt_head: the head is {new.report.action}. {new.report.reason}", stacklevel=2)

@@ -11,6 +11,7 @@ from uniform_prior._support.argument_types import Features, LabelList
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.labels import ABOUT_MINUS_ONE, NO_LABEL, as_labels, warn_of_minus_ones
 from uniform_prior._support.randomness import generator_from, permutation
+from uniform_prior.features.columns import column_keys, require_same_order
 from uniform_prior.features.rows import as_rows, first_copies, in_blocks, precise, require_finite, unit_length
 from uniform_prior.transfer.classifier import FittedClassifier, class_tensors
 from uniform_prior.transfer.logistic import fit_logistic
@@ -82,6 +83,7 @@ class FewShotClassifier(FittedClassifier):
                 f"The features have width {width}, but the unlabelled rows have width {others.shape[1]}. "
                 "Take both from the same model and layer."
             )
+        require_same_order(column_keys(features), unlabelled, "unlabelled", "features")
         require_finite(rows)
         require_finite(others, "unlabelled")
         warn_of_minus_ones(given.minus_ones)
@@ -97,6 +99,7 @@ class FewShotClassifier(FittedClassifier):
             weight, bias = fit_logistic(uniformizer(directions).cpu(), classes)
         self.uniformizer = uniformizer
         self._store(rows.device, weight=weight, bias=bias, **class_tensors(given.classes))
+        self._store_columns(column_keys(features))
         return self
 
     def forward(self, features: Features) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from uniform_prior.features.columns import require_same_order
 from uniform_prior.features.rows import as_rows
 
 
@@ -13,7 +14,7 @@ class FittedModule(nn.Module):
     """Keeps what it has fitted in buffers, which are empty at first and take their shapes from a fit or a state.
 
     A subclass lists its buffers in `SHAPES`, with a name for each axis. Axes of the same name must be equally long,
-    and one must be called `"width"`.
+    and one must be called `"width"`. A fit on a data frame adds the buffer `column_keys`, which other states lack.
     """
 
     FORMAT_VERSION: ClassVar[int]
@@ -40,6 +41,16 @@ class FittedModule(nn.Module):
             for name, tensor in {"format_version": torch.tensor(self.FORMAT_VERSION, device="cpu"), **tensors}.items():
                 setattr(self, name, tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format))
 
+    def _store_columns(self, keys: Tensor | None) -> None:
+        with torch.inference_mode(False):
+            self.register_buffer(
+                "column_keys", None if keys is None else keys.to(self.format_version.device, copy=True)
+            )
+
+    def _check_columns(self, features: Any, name: str = "features") -> None:
+        keys = getattr(self, "column_keys", None)
+        require_same_order(keys, features, name, f"the data frame that this {type(self).__name__} was fitted on")
+
     def _checked(self, features: Any) -> Tensor:
         """The features as a matrix of the fitted width."""
         name, width = type(self).__name__, self._fitted_width()
@@ -49,6 +60,7 @@ class FittedModule(nn.Module):
                 f"This {name} was fitted on features of width {width}, but these have width {rows.shape[1]}. "
                 "Take them from the same model and layer, or fit again."
             )
+        self._check_columns(features)
         return rows
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -57,6 +69,7 @@ class FittedModule(nn.Module):
         if stored:  # with none of them, the host's strict= decides
             self._check_state(stored)
             self._store(self.format_version.device, **{name: stored[name] for name in self.SHAPES})
+            self._store_columns(state_dict.get(prefix + "column_keys"))
             state_dict = {**state_dict, **{prefix + name: getattr(self, name) for name in stored}}
         super()._load_from_state_dict(state_dict, prefix, *rest)
 

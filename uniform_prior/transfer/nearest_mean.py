@@ -9,6 +9,7 @@ from torch import Tensor
 from uniform_prior._support.argument_types import Features, LabelList
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.labels import ABOUT_MINUS_ONE, NO_LABEL, as_labels, warn_of_minus_ones
+from uniform_prior.features.columns import column_keys
 from uniform_prior.features.rows import as_rows, closeness_to, in_blocks, precise, require_finite
 from uniform_prior.transfer.classifier import FittedClassifier, class_tensors
 
@@ -57,6 +58,7 @@ class NearestMean(FittedClassifier):
             sums.index_add_(0, given.numbers[chosen].to(rows.device), precise(block) - origin)
         means = sums.div_(given.numbers[labelled].bincount().to(sums)[:, None]).add_(origin)
         self._store(rows.device, means=means, **class_tensors(given.classes))
+        self._store_columns(column_keys(features))
         return self
 
     def forward(self, features: Features) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from uniform_prior._support.distributed import rank, world_size
 from uniform_prior._support.labels import NO_LABEL, Labels, as_labels, warn_of_minus_ones
 from uniform_prior._support.seeds import derive_seed
+from uniform_prior.features.columns import column_keys, require_same_order
 from uniform_prior.features.rows import as_rows, in_blocks, precise, require_finite
 
 _CLASSMATES = 8  # taken together, so that a sample of very many classes still shows how rows vary within one
@@ -99,9 +100,12 @@ def _batches(features: Any, labels: Any) -> Iterator[tuple[Tensor, Any]]:
         raise TypeError("A stream carries its own labels. Let each batch be a pair (features, labels), or join them.")
     if isinstance(features, tuple) and len(features) == 2 and getattr(features[1], "ndim", 1) == 1:
         raise TypeError("Unpack what embed returns: features, labels = embed(...), then fit(features, labels).")
+    columns = None
     for batch in features:
         paired = isinstance(batch, tuple | list) and len(batch) in (1, 2) and hasattr(batch[0], "__array__")
         given, classes = (*batch, None)[:2] if paired else (batch, None)
+        require_same_order(columns, given, "a batch", "the one before it")
+        columns = column_keys(given)
         yield as_rows(given, "A stream's batches of features").detach(), classes
 
 

@@ -14,6 +14,7 @@ from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.checks import is_count, require
 from uniform_prior._support.distributed import on_first_rank, world_size
 from uniform_prior._support.randomness import generator_from, permutation
+from uniform_prior.features.columns import column_keys
 from uniform_prior.features.rows import as_rows, precise, require_finite, unit_length
 from uniform_prior.transfer.fitted import FittedModule
 from uniform_prior.transfer.neighbours import distinct_rows
@@ -108,6 +109,7 @@ class Uniformizer(FittedModule):
                 # Ranks on different hardware would round differently.
                 fitted = on_first_rank(lambda: self._fit(sample)) if together else self._fit(sample)
         self._store(sample.rows.device, **fitted)
+        self._store_columns(column_keys(features))
         return self
 
     @classmethod
@@ -154,8 +156,9 @@ class Uniformizer(FittedModule):
             )
             maps = 2 * [(torch.zeros(width), torch.eye(width))]
         modules = cls(), cls()
-        for module, (centre, matrix) in zip(modules, maps, strict=True):
+        for module, side, (centre, matrix) in zip(modules, (queries, gallery), maps, strict=True):
             module._store(device, compression=centre.new_zeros(()), centre=centre, matrix=matrix)
+            module._store_columns(column_keys(side))
         return modules
 
     def forward(self, features: Features) -> Tensor:
