@@ -1,142 +1,168 @@
-"""Does the search matter? Reptile on searched tasks against Reptile on random labels, in longer runs on Omniglot."""
+"""Does the search matter? Learners on searched tasks against learners on random labels, in longer runs."""
 
 import argparse
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
+from statistics import mean
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from common import data
 from common.divergent.classes import load_splits
 from common.divergent.evaluation import accuracy
 from common.divergent.figures import plot_long_curves
-from common.divergent.methods import meta_batches
+from common.divergent.methods import meta_batches, strategy_of
 from common.divergent.models import placed, reptile_network
-from common.divergent.settings import META_BATCH, OMNIGLOT, PROTOCOLS, Settings
+from common.divergent.prototypes import Prototypes
+from common.divergent.settings import META_BATCH, MINI_IMAGENET, OMNIGLOT, PROTOCOLS, Settings
+from common.divergent.watching import Counted, likeness
 from common.harness import Benchmark, Cell, Options, Results, Run, main
+from common.harness.jobs import added_setting
 from common.harness.stopwatch import Stopwatch
 from common.harness.summary import mean_change
 from common.harness.tables import wide_table
-from uniform_prior import Reptile, diagnose
+from common.optional_data import present
+from uniform_prior import Reptile, UniformityRegularizer, diagnose
+from uniform_prior.evaluation import few_shot
+from uniform_prior.tasks import Augmentation
 
 
 @dataclass(frozen=True, kw_only=True)
 class LongSettings(Settings):
     width: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrialSettings(LongSettings):
-    step_size: float = 1.0
+    prototypes: bool = added_setting(False)  # a prototypical network learns, in Reptile's place
+    regularized: bool = added_setting(False)
+    shifted: bool = added_setting(False)
 
 
 RANDOM: dict[str, Any] = {"method": "random labels"}
-NO_SEARCH: dict[str, Any] = {"method": "search", "quality": False, "search_steps": 0}
-SHORT_SEARCH: dict[str, Any] = {"method": "search", "quality": False, "search_steps": 5}
-BEST_TRIAL = "5 search steps, value weights"
+DEFAULT: dict[str, Any] = {"method": "default"}
+SHORT_SEARCH: dict[str, Any] = {"method": "search", "search_steps": 5}
+AS_DEFAULT: dict[str, Any] = {"method": "search", "search_steps": 0, "anchors": True, "views": 4}
+SHIFTED: dict[str, Any] = RANDOM | {"shifted": True}  # the control that gets the default's shifts too
 VARIANTS: dict[str, dict[str, Any]] = {
     "random labels": RANDOM,
     "search": {"method": "search"},
-    BEST_TRIAL: SHORT_SEARCH | {"quality": True},
+    "5 search steps, value weights": SHORT_SEARCH,
     "random initialization": {},
+    "zero head, untrained": {"method": "zero head"},
+    "random labels, shifted images": SHIFTED,
+    "default": DEFAULT,
 }
-TRIALS: dict[str, dict[str, Any]] = {
+ABLATION: dict[str, dict[str, Any]] = {
     "random labels": RANDOM,
-    "random initialization": {},
-    "random initialization, zero head": {"method": "zero head"},
-    "no search": NO_SEARCH,
-    "random labels, 2 images a class": RANDOM | {"kept_shots": 2},
-    "no search, 2 images a class": NO_SEARCH | {"kept_shots": 2},
-    "random labels, 15 inner steps": RANDOM | {"inner_steps": 15},
-    "no search, 15 inner steps": NO_SEARCH | {"inner_steps": 15},
-    "random labels, step size 0.3": RANDOM | {"step_size": 0.3},
-    "no search, step size 0.3": NO_SEARCH | {"step_size": 0.3},
-    "no search, pool of 360": NO_SEARCH | {"pool_size": 360},
-    "no search, pool of 1,440": NO_SEARCH | {"pool_size": 1440},
-    "5 search steps": SHORT_SEARCH,
-    "5 search steps, pool of 360": SHORT_SEARCH | {"pool_size": 360},
-    BEST_TRIAL: VARIANTS[BEST_TRIAL],
+    "5 search steps, value weights": SHORT_SEARCH,
+    "default": DEFAULT,
+    "no shifts": AS_DEFAULT | {"views": 1},
+    "no whitening": AS_DEFAULT | {"whiten": False},
+    "no anchors": AS_DEFAULT | {"anchors": False},
+    "default, 5 steps": AS_DEFAULT | {"search_steps": 5},
+    "default, regularized": DEFAULT | {"regularized": True},
 }
-# The best trial and its controls, which alone go on to the test classes.
-CONFIRMED = ("random labels", BEST_TRIAL, "no search", "random initialization, zero head")
-_TRIAL_TASKS = 1000
+PROTOTYPICAL = {name: VARIANTS[name] for name in ("random labels", "random initialization", "default")}
 SCALES: dict[str, dict[str, int]] = {
     "smoke": {"width": 16, "tasks": 5, "evaluation_tasks": 1, "curve_tasks": 1, "evaluation_steps": 2},
     "cpu": {"width": 32, "tasks": 3000, "evaluation_tasks": 100, "curve_tasks": 15},
     "paper": {"width": 64, "tasks": 500_000, "evaluation_tasks": 1000, "curve_tasks": 100},
 }
+# The sampler's default task: 1 shot and 5 queries a class, from a pool of 60.
+EPISODES: dict[str, Any] = {"prototypes": True, "kept_shots": 6, "pool_size": 60}
+SCORED_IMAGES = 2000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--validate", action="store_true", help="try other settings, on the validation classes")
+    parser.add_argument("--validate", action="store_true", help="run the ablation, on the validation classes")
 
 
 def cells(options: Options) -> Iterator[Cell]:
-    chosen: dict[str, Any] = asdict(PROTOCOLS[OMNIGLOT]) | {"splits": "test", "queries": 10} | SCALES[options.scale]
-    shorter = replace(TrialSettings(**chosen), tasks=min(chosen["tasks"], _TRIAL_TASKS))
-    omniglot = data.load("omniglot", options.data)
-    if options.validate:
-        yield _cell(", validation classes", omniglot, replace(shorter, splits="validate"), TRIALS)
-    else:
-        yield _cell("", omniglot, LongSettings(**chosen), VARIANTS)
-        yield _cell(", shorter", omniglot, shorter, {name: TRIALS[name] for name in CONFIRMED})
-
-
-def _cell(suffix: str, omniglot: data.Data, settings: LongSettings, variants: dict[str, dict[str, Any]]) -> Cell:
-    return Cell(
-        name=f"{OMNIGLOT}, transductive{suffix}",
-        stands_for=None if suffix else OMNIGLOT,
-        data=[omniglot],
-        settings=settings,
-        variants=variants,
-        departures=f"{settings.tasks:,} tasks and {settings.width} channels, where the paper has 500,000 and 64; "
-        f"{settings.evaluation_tasks:,} evaluation tasks a seed, of 10 queries a class; validation classes held out; "
-        "the search has the repairs of docs/divergent-search.md",
-    )
+    side = 84 if options.scale == "paper" else 24
+    for name in (OMNIGLOT,) if options.validate else PROTOCOLS:
+        chosen: dict[str, Any] = asdict(PROTOCOLS[name]) | {"splits": "test", "queries": 10} | SCALES[options.scale]
+        settings = LongSettings(**chosen | ({} if name == OMNIGLOT else {"side": side}))
+        experiments = {"prototypical network": (replace(settings, **EPISODES), PROTOTYPICAL)}
+        if options.validate:
+            experiments = {"validation classes": (replace(settings, splits="validate"), ABLATION)}
+        elif name == OMNIGLOT:
+            experiments = {"transductive": (settings, VARIANTS)} | experiments
+        for images in present([settings.dataset], options, size=side if name == MINI_IMAGENET else None).values():
+            for kind, (settings, variants) in experiments.items():
+                yield Cell(
+                    name=f"{name}, {kind}",
+                    stands_for=name if kind == "transductive" else None,
+                    data=[images],
+                    settings=settings,
+                    variants=variants,
+                    departures=f"{settings.tasks:,} tasks, {settings.width} channels and {settings.side} px, where the "
+                    "paper has 500,000 tasks; validation classes held out; every search balances its labels",
+                )
 
 
 def run(run: Run[LongSettings]) -> dict[str, float]:
     settings, splits = run.settings, load_splits(run.data[0], run.settings)
     model = placed(reptile_network(settings.dataset, settings.side, settings.width), run.device)
-    steps, watch = settings.tasks // META_BATCH, Stopwatch()
-    step_size = settings.step_size if isinstance(settings, TrialSettings) else 1.0
-    reptile = Reptile(model, inner_steps=settings.inner_steps, step_size=step_size, total_steps=steps, seed=run.seed)
+    encoder, steps, watch = model[:-1], settings.tasks // META_BATCH, Stopwatch()
+    reg = UniformityRegularizer(model[-2]) if settings.regularized else None
+    reptile = Reptile(model, inner_steps=settings.inner_steps, total_steps=steps, regularizer=reg, seed=run.seed)
+    learner = Prototypes(encoder, reg) if settings.prototypes else reptile
 
     def scores(classes: Tensor, tasks: int) -> dict[str, float]:
         tasks = 1 if run.dry_run else tasks
-        return {f"{n}-shot": accuracy(reptile, classes, settings, shots=n, tasks=tasks, seed=run.seed) for n in (5, 1)}
+        some = classes[:, : max(10, SCORED_IMAGES // len(classes))]
+        labels = torch.arange(len(some)).repeat_interleave(some.shape[1])
+        with torch.no_grad():
+            features = encoder(some.flatten(0, 1).to(run.device) / 255)
+        found = {"rank": diagnose(features).effective_rank}
+        with nullcontext() if reg is None else reg.paused():
+            for shots in (5, 1):
+                found[f"{shots}-shot"] = (
+                    100 * few_shot(features, labels, shots=shots, queries=5, seed=run.seed)["accuracy"]
+                    if settings.prototypes
+                    else accuracy(reptile, classes, settings, shots=shots, tasks=tasks, seed=run.seed)
+                )
+        return found
 
     def on_the_curve() -> dict[str, float]:
-        return scores(splits.curve, settings.curve_tasks) | {"seconds": watch.seconds}
+        """The tasks that it inspects are the run's first, searched anew with the model as it is now."""
+        strategy.rejected.clear()
+        sample = [batch_of(index)["train"] for index in range(1 if run.dry_run else min(steps, 4))]
+        tasks = {"likeness": mean(likeness(*each) for each in sample), "rejected": mean(strategy.rejected)}
+        return scores(splits.curve, settings.curve_tasks) | tasks | {"seconds": watch.seconds}
 
     def step(index: int) -> Tensor:
         with watch:
-            return reptile.step(batch_of(index))
+            batch = dict(batch_of(index))
+            if settings.shifted:
+                images, labels = batch["train"]
+                batch["train"] = Augmentation(shift=0.07)(images.flatten(0, 1)).view(images.shape), labels
+            return learner.step(batch)
 
     if settings.method == "zero head":
         nn.init.zeros_(model[-1].get_parameter("weight"))
     elif settings.method != "none":
-        batch_of = meta_batches(settings, splits.train, model, run.seed)
+        strategy = Counted(strategy_of(settings))
+        batch_of = meta_batches(settings, splits.train, encoder if settings.prototypes else model, run.seed, strategy)
         run.fit(
             step,
             steps=steps,
-            state={"model": model, "reptile": reptile, "watch": watch},
-            monitor=None if isinstance(settings, TrialSettings) else on_the_curve,
+            state={"model": model, "reptile": learner, "watch": watch, "reg": reg},
+            monitor=on_the_curve,
             evaluations=6,
             judged=False,  # the meta step size falls to 0, which flattens any curve
         )
     scored = splits.scored["validation" if settings.splits == "validate" else "test"]
-    with torch.no_grad():
-        rank = diagnose(model[:-1](scored[:, :10].flatten(0, 1).to(run.device) / 255)).effective_rank
-    return scores(scored, settings.evaluation_tasks) | {"seconds": watch.seconds, "rank": rank}
+    return scores(scored, settings.evaluation_tasks) | {"seconds": watch.seconds}
 
 
 def tables(results: Results) -> list[str]:
-    columns = {"5-shot": "5-shot", "1-shot": "1-shot", "rank": "Effective rank", "seconds": "Processor s"}
-    lines = wide_table(results, results.rows, columns, compared=["5-shot", "1-shot"])
-    return [f"5-way accuracy in percent ± s.d., on test characters unless the cell names others:\n\n{lines}"]
+    columns = {"5-shot": "5-shot", "1-shot": "1-shot", "rank": "Effective rank", "seconds": "Seconds"}
+    return [
+        "The tables give 5-way accuracy in percent, on test classes unless they name others. The learner is Reptile "
+        'unless they name another. "search" is the paper\'s search of 20 steps with balanced labels, and "default" is '
+        "`DivergentSearch()`, which is ours. Seconds are the processor's, and come from several machines.\n\n"
+        + wide_table(results, results.rows, columns, compared=["5-shot", "1-shot"])
+    ]
 
 
 BENCHMARK = Benchmark(
@@ -153,7 +179,7 @@ BENCHMARK = Benchmark(
     add_arguments=add_arguments,
     tables=tables,
     plot=plot_long_curves,
-    summary=lambda results: mean_change(results, ["search"]),
+    summary=lambda results: mean_change(results, ["default"]),
     captions={"": "Each method's accuracy on validation characters along pre-training"},
     seeds={"smoke": 1, "cpu": 5, "paper": 5},
 )

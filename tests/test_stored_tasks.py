@@ -1,6 +1,7 @@
 """The samplers, learners and results that the first release stored."""
 
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,7 +17,9 @@ def stored():
 
 @pytest.mark.parametrize("whole", [False, True])
 @pytest.mark.parametrize("name", STRATEGIES)
-def test_a_sampler_finishes_its_epoch_as_it_did(stored, name, whole):
+def test_a_sampler_finishes_its_epoch_as_it_did(stored, name, whole, monkeypatch):
+    # A state holds no options, so the program names that release's search, as the changelog says. A pickle holds them.
+    monkeypatch.setitem(STRATEGIES, "search", replace(STRATEGIES["search"], anchors=False, views=1))
     if whole:
         tasks = pickle.loads(stored[name]["whole"])
     else:

@@ -92,6 +92,10 @@ def pickled_request(attributes: dict[str, Any]) -> dict[str, Any]:
     return {"_views_by_channels": True} | kept
 
 
+def pickled_search(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {"anchors": False, "whiten": True, "views": 1} | attributes  # before 0.3, the teacher's head was random
+
+
 def adda_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
     """0.1 had one rate for both networks."""
     if isinstance(state, Mapping) and state.get("format") == 1:

@@ -24,6 +24,7 @@ def generators(*seeds):
 
 
 CUDA = pytest.mark.cuda
+MUTATED = {"anchors": False, "views": 1}
 
 
 def archive_of(model, x, *, vectorized):
@@ -46,7 +47,8 @@ def test_the_search_equals_a_transcription_of_the_equations(device, vectorized, 
     model, x = two_layers().double(), images(80).double().view(2, 40, 1, 6, 6)
     archive = archive_of(copy.deepcopy(model).to(device), x[0], vectorized=vectorized)
     assert archive.channels_last
-    found = search(DivergentSearch() if repaired else DivergentSearch.literal(), archive, x, generators(1, 2))
+    settings = DivergentSearch(steps=20, **MUTATED) if repaired else DivergentSearch.literal()
+    found = search(settings, archive, x, generators(1, 2))
     assert found.values.any()
     for task, generator in enumerate(generators(1, 2)):
         scores, value = plain_search(model, x[task], generator, repaired=repaired)
@@ -89,7 +91,7 @@ def test_a_model_that_a_fast_path_cannot_run_gets_the_same_search(device, kind):
     archive.choose_paths(x[0].to(device), vectorize=True)
     assert archive.channels_last == channels_last
     assert vectorized in (None, archive.vectorized)
-    found = search(DivergentSearch(steps=4), archive, x, generators(1, 2))
+    found = search(DivergentSearch(steps=4, **MUTATED), archive, x, generators(1, 2))
     expected, _ = plain_search(model, x[1], *generators(2), steps=4)
     torch.testing.assert_close(found.scores[1].cpu(), expected, rtol=1e-6, atol=1e-6)
 

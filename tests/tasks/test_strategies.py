@@ -54,7 +54,7 @@ def test_the_printed_teacher_collapses_and_the_default_does_not():
     )
     assert (printed >= 5).sum() <= 2
     assert default.tolist() == [18] * 5
-    unbalanced = DivergentSearch(balanced=False, new_head=False, quality=False, attempts=2)
+    unbalanced = DivergentSearch(steps=20, balanced=False, new_head=False, quality=False, attempts=2)
     with pytest.raises(RuntimeError, match="balanced=True"):
         DivergentTaskSampler(images(), model, strategy=unbalanced)[0]
 
@@ -68,7 +68,16 @@ def test_tasks_without_value_are_rejected_unless_quality_is_off():
 
 
 @pytest.mark.parametrize(
-    "options", [{"steps": 0}, {"teacher_lr": 0}, {"index_lr": float("nan")}, {"dropout": 1}, {"attempts": 0}]
+    "options",
+    [
+        {"steps": -1},
+        {"views": 0},
+        {"whiten": 1},
+        {"teacher_lr": 0},
+        {"index_lr": float("nan")},
+        {"dropout": 1},
+        {"attempts": 0},
+    ],
 )
 def test_bad_settings_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
@@ -83,5 +92,5 @@ def test_on_wide_features_tasks_keep_their_value_only_with_the_slower_index():
         archive = Archive(torch.nn.Sequential(*layers), pools[0, :4], ways=5)
         return search(strategy, archive, pools, generators).values.mean().item()
 
-    assert mean_value(DivergentSearch(index_lr=1e-3)) == pytest.approx(0.0, abs=0.05)
-    assert mean_value(DivergentSearch()) == pytest.approx(0.7, abs=0.1)
+    assert mean_value(DivergentSearch(steps=20, anchors=False, index_lr=1e-3)) == pytest.approx(0.0, abs=0.05)
+    assert mean_value(DivergentSearch(steps=20, anchors=False)) == pytest.approx(0.7, abs=0.1)

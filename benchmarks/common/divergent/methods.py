@@ -10,12 +10,35 @@ from common.divergent.augmentation import low_augmentation
 from common.divergent.classes import labelled_tasks, with_labels
 from common.divergent.settings import META_BATCH, WAYS, Settings
 from common.harness.randomness import generator_from
-from uniform_prior.tasks import DivergentSearch, DivergentTaskSampler, FixedRandomLabels, RandomLabels, Umtra
+from uniform_prior.tasks import DivergentSearch, DivergentTaskSampler, FixedRandomLabels, RandomLabels, Strategy, Umtra
 
 MetaBatches = Callable[[int], Mapping[str, Any]]
 
 
-def meta_batches(settings: Settings, classes: Tensor, model: nn.Module, seed: int) -> MetaBatches:
+def strategy_of(settings: Settings) -> Strategy:
+    search = DivergentSearch(
+        steps=settings.search_steps,
+        quality=settings.quality,
+        balanced=settings.balanced,
+        new_head=settings.new_head,
+        anchors=settings.anchors,
+        whiten=settings.whiten,
+        views=settings.views,
+        attempts=100,  # half a million tasks meet rare runs of rejections
+    )
+    return {
+        "search": search,
+        "default": DivergentSearch(),
+        "random labels": RandomLabels(),
+        "warm adam": RandomLabels(),
+        "fixed labels": FixedRandomLabels(),
+        "umtra": Umtra(low_augmentation),
+    }[settings.method]
+
+
+def meta_batches(
+    settings: Settings, classes: Tensor, model: nn.Module, seed: int, strategy: Strategy | None = None
+) -> MetaBatches:
     """From a meta-step's number to its batch."""
     if settings.method == "supervised":
         return lambda step: {
@@ -23,28 +46,14 @@ def meta_batches(settings: Settings, classes: Tensor, model: nn.Module, seed: in
                 labelled_tasks(classes, META_BATCH, settings.train_shots, generator_from("supervised", seed, step))
             )
         }
-    search = DivergentSearch(
-        steps=settings.search_steps,
-        quality=settings.quality,
-        balanced=settings.balanced,
-        new_head=settings.new_head,
-        attempts=100,  # half a million tasks meet rare runs of rejections
-    )
-    strategy, shots = {
-        "search": (search, settings.kept_shots),
-        "random labels": (RandomLabels(), settings.kept_shots),
-        "warm adam": (RandomLabels(), settings.kept_shots),
-        "fixed labels": (FixedRandomLabels(), settings.kept_shots),
-        "umtra": (Umtra(low_augmentation), settings.train_shots),
-    }[settings.method]
     tasks = DivergentTaskSampler(
         classes.flatten(0, 1),
         model,
         ways=WAYS,
-        shots=shots,
+        shots=settings.train_shots if settings.method == "umtra" else settings.kept_shots,
         test_shots=0,
         num_tasks=settings.tasks,
-        strategy=strategy,
+        strategy=strategy or strategy_of(settings),
         seed=seed,
         pool_size=None if settings.method == "umtra" else settings.pool_size,
     )

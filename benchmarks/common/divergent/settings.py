@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from common.harness.jobs import added_setting
+
 WAYS = 5
 META_BATCH = 5
 OMNIGLOT, MINI_IMAGENET = "Omniglot", "mini-ImageNet"
@@ -12,7 +14,8 @@ class Settings:
     """The defaults are those of the `paper` scale.
 
     Attributes:
-        method: "none", "search", "random labels", "fixed labels", "umtra", "supervised" or "warm adam".
+        method: "none", "search", "default", "random labels", "fixed labels", "umtra", "supervised" or "warm adam".
+            "search" is the paper's with balanced labels, and "default" is `DivergentSearch()`.
         tasks: Of pre-training, the same for every method.
         train_shots: Images a class in a supervised or UMTRA task.
         pool_size: Images in one search.
@@ -36,6 +39,9 @@ class Settings:
     quality: bool = True
     balanced: bool = True
     new_head: bool = True
+    anchors: bool = added_setting(False)
+    whiten: bool = added_setting(True)
+    views: int = added_setting(1)
     evaluation_tasks: int = 10_000
     evaluation_steps: int = 50
     evaluation_batch: int

@@ -34,7 +34,7 @@ def search(bench: Bench) -> Iterator[Row]:
     else:
         images = as_in_reptile(data.load("omniglot", os.environ.get("UNIFORM_PRIOR_DATA"))["val"], 28).images
     model = reptile_network("omniglot", images.shape[-1]).to(bench.device)
-    steps = 1 if bench.smoke else DivergentSearch().steps
+    steps = 1 if bench.smoke else DivergentSearch.literal().steps
     if bench.cuda:  # a GPU is far from full at the sizes of the CPU's rows
         yield _meta_batches(bench, model, images, steps)
     else:
@@ -49,9 +49,10 @@ def search(bench: Bench) -> Iterator[Row]:
 
 
 def _ours(model: nn.Module, images: Tensor, *, steps: int, tasks: int = 1, pool: int = _POOL) -> Work:
-    """All of one attempt at each task, from reading the images to choosing the surest. Rejected or not, it is one."""
+    """All of one attempt at each task, from reading the images to choosing the surest. 0 steps are the default."""
     request = Request(images, model, ways=WAYS, per_class=min(_SHOTS, pool // WAYS), pool_size=pool)
-    return lambda: DivergentSearch(steps=steps).propose_batch(request, [generator_from(task) for task in range(tasks)])
+    strategy = DivergentSearch(steps=steps, anchors=False, views=1) if steps else DivergentSearch()
+    return lambda: strategy.propose_batch(request, [generator_from(task) for task in range(tasks)])
 
 
 def _plain(model: nn.Sequential, images: Tensor, steps: int) -> object:
@@ -78,15 +79,17 @@ def _one_search(bench: Bench, model: nn.Sequential, images: Tensor, steps: int) 
         "plain": partial(_plain, model, images, steps),
         "plain, channels last": partial(_plain, channels_last, images, steps),
         "its convolutions alone": lambda: [convolve() for _ in range(passes)],
+        "the default, without steps": _ours(model, images, steps=0),
     }
-    return bench.time("One search on Omniglot", works, memory=True)
+    return bench.time(f"One search of {steps} steps on Omniglot", works, memory=True)
 
 
 def _meta_batches(bench: Bench, model: nn.Sequential, images: Tensor, steps: int) -> Row:
     sizes = {f"{tasks} at once": tasks for tasks in (1, META_BATCH, 4 * META_BATCH)}
     works = {name: _ours(model, images, steps=steps, tasks=tasks) for name, tasks in sizes.items()}
     works["plain, one search"] = partial(_plain, model, images, steps)
-    return bench.time("Searches on Omniglot", works, memory=True)
+    works[f"the default, {META_BATCH} at once"] = _ours(model, images, steps=0, tasks=META_BATCH)
+    return bench.time(f"Searches of {steps} steps on Omniglot", works, memory=True)
 
 
 def _search_growth(bench: Bench, images: Tensor) -> Row:

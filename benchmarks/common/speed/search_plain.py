@@ -13,7 +13,7 @@ def plain_search(
 ) -> tuple[Tensor, float]:
     """Sections 3.1 and 3.2: the teacher's log-probabilities, and the task's value.
 
-    `repaired` adds the balanced teacher and its new head, as `DivergentSearch()` does.
+    `repaired` adds the balanced teacher and its random head, as `DivergentSearch(anchors=False, views=1)` has them.
     """
     teacher, archive, robust = _mutated(model, x, generator), copy.deepcopy(model), copy.deepcopy(model)
     head = teacher[-1]

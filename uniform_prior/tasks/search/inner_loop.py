@@ -6,20 +6,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from uniform_prior.tasks.search.anchors import anchor_heads
 from uniform_prior.tasks.search.archive import Archive
 from uniform_prior.tasks.search.balance import balanced_log_probabilities
 from uniform_prior.tasks.search.equations import archive_outputs, index_loss, robustness_loss, task_values, teacher_loss
 from uniform_prior.tasks.search.flat_adam import FlatAdam
 from uniform_prior.tasks.search.mutation import mutate
 from uniform_prior.tasks.search.settings import SearchSettings, default_index_lr
+from uniform_prior.tasks.search.shifts import can_shift, shifted
 
 
 class Behaviours(NamedTuple):
-    """The teachers' log-probabilities, (tasks, images, ways), and for each task its value and whether it mutated."""
+    """The teachers' log-probabilities, (tasks, images, ways), each task's value, and whether the model responded."""
 
     scores: Tensor
     values: Tensor
-    mutated: Tensor
+    responded: Tensor
 
 
 def search(
@@ -39,62 +41,74 @@ class _Search:
     ) -> None:
         self._settings, self._archive, self._generators = settings, archive, generators
         self._images = images.to(archive.body)
-        heads = self._for_each_task(archive.random_head) if archive.head is None else archive.head
-        heads = heads.expand(len(images), -1)
-        start = torch.cat([archive.body.expand(len(images), -1), heads], dim=1)
-        self._archive_features, head_start, self._mutated = self._head_start(start)
-        self._teacher = FlatAdam(head_start, settings.teacher_lr, momentum=0.9)
-        self._index = FlatAdam(heads, settings.index_lr or default_index_lr(archive.width), momentum=0.0)
-        self._robust = FlatAdam(start, settings.robustness_lr, momentum=0.0) if settings.quality else None
+        self._bodies = archive.body.expand(len(images), -1)
 
     def run(self) -> Behaviours:
-        for _ in range(self._settings.steps):
-            self._step()
-        return self._behaviours()
+        settings, archive = self._settings, self._archive
+        anchored = settings.new_head and settings.anchors
+        if anchored:
+            features = self._averaged_features(self._bodies)
+            heads = anchor_heads(features, archive.ways, whiten=settings.whiten)
+            varied = (features != features[:, :1]).flatten(1).any(1)
+            if not settings.steps:
+                return Behaviours(self._scores(heads, features), features.new_ones(len(features)), varied)
+        index = self._for_each_task(archive.random_head) if archive.head is None else archive.head
+        start = torch.cat([self._bodies, index.expand(len(self._bodies), -1)], dim=1)
+        teacher, varied = (torch.cat([self._bodies, heads], dim=1), varied) if anchored else self._mutation(start)
+        return Behaviours(*self._train(start, teacher), varied)
 
-    def _step(self) -> None:
-        """One pass of the teacher gives the labels of Eq. 3 and 8, and the loss of Eq. 4."""
-        features, heads = self._archive.split(self._teacher.weights, self._images)
-        scores = self._scores(heads, features)
-        self._index.minimise(index_loss(self._archive_logits(), scores))
+    def _train(self, start: Tensor, head_start: Tensor) -> tuple[Tensor, Tensor]:
+        """The teacher's last log-probabilities, and the tasks' values."""
+        settings, archive, body = self._settings, self._archive, len(self._archive.body)
+        teacher = FlatAdam(head_start, settings.teacher_lr, momentum=0.9)
+        index = FlatAdam(start[:, body:], settings.index_lr or default_index_lr(archive.width), momentum=0.0)
+        robust = FlatAdam(start, settings.robustness_lr, momentum=0.0) if settings.quality and settings.steps else None
+        archived = archive.features(self._bodies, self._images)
+        for _ in range(settings.steps):  # one pass of the teacher gives the labels of Eq. 3 and 8, and Eq. 4's loss
+            features, heads = archive.split(teacher.weights, self._images)
+            scores = self._scores(heads, features)
+            index.minimise(index_loss(archive_outputs(archive, index.weights, archived), scores))
+            with torch.no_grad():
+                archive_logits = archive_outputs(archive, index.weights, archived)
+                noisy = None if robust is None else self._scores(heads, self._with_dropout(features))
+            teacher.minimise(teacher_loss(archive_logits, scores))
+            if robust is not None and noisy is not None:  # last, so that it reuses the teacher's memory
+                robust.minimise(robustness_loss(self._logits(robust.weights), noisy))
         with torch.no_grad():
-            archive_logits = self._archive_logits()
-            noisy = None if self._robust is None else self._scores(heads, self._with_dropout(features))
-        self._teacher.minimise(teacher_loss(archive_logits, scores))
-        if self._robust is not None and noisy is not None:  # last, so that it reuses the teacher's memory
-            self._robust.minimise(robustness_loss(self._logits(self._robust.weights), noisy))
+            scores = self._scores(teacher.weights[:, body:], self._averaged_features(teacher.weights[:, :body]))
+            if robust is None:
+                return scores, scores.new_ones(len(scores))
+            archive_logits = archive_outputs(archive, index.weights, archived)
+            return scores, task_values(self._logits(robust.weights), archive_logits, scores)
 
-    @torch.no_grad()
-    def _behaviours(self) -> Behaviours:
-        features, heads = self._archive.split(self._teacher.weights, self._images)
-        scores = self._scores(heads, features)
-        if self._robust is None:
-            return Behaviours(scores, scores.new_ones(len(scores)), self._mutated)
-        values = task_values(self._logits(self._robust.weights), self._archive_logits(), scores)
-        return Behaviours(scores, values, self._mutated)
-
-    def _head_start(self, start: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The archive's features, the teacher's first weights, and whether the mutation changed a prediction."""
+    def _mutation(self, start: Tensor) -> tuple[Tensor, Tensor]:
+        """The paper's head start for the teacher, and whether it changed a prediction."""
         archive, start = self._archive, start.detach().requires_grad_()
-        features, heads = archive.split(start, self._images)
+        logits = self._logits(start)
         noise = self._for_each_task(lambda generator: torch.randn(start.shape[1], generator=generator, device="cpu"))
-        weights, mutated = mutate(start, archive.logits(heads, features), noise, self._logits)
+        weights, mutated = mutate(start, logits, noise, self._logits)
         if self._settings.new_head:
             weights[:, len(archive.body) :] = self._for_each_task(archive.random_head)
-        return features.detach(), weights, mutated
+        return weights, mutated
+
+    @torch.no_grad()
+    def _averaged_features(self, bodies: Tensor) -> Tensor:
+        """Over the images and their shifted copies."""
+        views = self._settings.views if can_shift(self._images[0]) else 1
+        total = self._archive.features(bodies, self._images)
+        for _ in range(views - 1):
+            moved = [shifted(*task) for task in zip(self._images, self._generators, strict=True)]
+            total = total + self._archive.features(bodies, torch.stack(moved))
+        return total / views
 
     def _for_each_task(self, draw: Callable[[torch.Generator], Tensor]) -> Tensor:
         return torch.stack([draw(generator) for generator in self._generators]).to(self._images)
 
-    def _dropout_mask(self, generator: torch.Generator) -> Tensor:
-        """n_fc in Eq. 8, for one step."""
-        return torch.rand(self._archive_features.shape[1:], generator=generator, device="cpu") >= self._settings.dropout
-
     def _with_dropout(self, features: Tensor) -> Tensor:
-        return features * self._for_each_task(self._dropout_mask) / (1 - self._settings.dropout)
-
-    def _archive_logits(self) -> Tensor:
-        return archive_outputs(self._archive, self._index.weights, self._archive_features)
+        """n_fc in Eq. 8, for one step."""
+        dropout, shape = self._settings.dropout, features.shape[1:]
+        kept = self._for_each_task(lambda generator: torch.rand(shape, generator=generator, device="cpu") >= dropout)
+        return features * kept / (1 - dropout)
 
     def _logits(self, weights: Tensor) -> Tensor:
         return self._archive.classify(weights, self._images)

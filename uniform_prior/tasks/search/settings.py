@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from uniform_prior._support.checks import is_integer, is_number, require
+from uniform_prior._support.checks import is_count, is_integer, is_number, require
 
 OMNIGLOT_WIDTH = 256
 
@@ -11,7 +11,7 @@ OMNIGLOT_WIDTH = 256
 class SearchSettings:
     """`DivergentSearch` inherits and describes them."""
 
-    steps: int = 20
+    steps: int = 0
     teacher_lr: float = 1e-3
     index_lr: float | None = None
     robustness_lr: float = 1e-3
@@ -19,16 +19,19 @@ class SearchSettings:
     quality: bool = True
     balanced: bool = True
     new_head: bool = True
+    anchors: bool = True
+    whiten: bool = True
+    views: int = 4
 
     def __post_init__(self) -> None:
         for name in ("teacher_lr", "index_lr", "robustness_lr"):
             rate = getattr(self, name)
             is_default = name == "index_lr" and rate is None
             require(is_default or (is_number(rate) and rate > 0), name, rate, "a positive number")
-        for name in ("quality", "balanced", "new_head"):
+        for name in ("quality", "balanced", "new_head", "anchors", "whiten"):
             require(isinstance(getattr(self, name), bool), name, getattr(self, name), "True or False")
-        enough_steps = is_integer(self.steps) and self.steps >= self.quality
-        require(enough_steps, "steps", self.steps, "a positive integer, or 0 with quality=False")
+        require(is_integer(self.steps) and self.steps >= 0, "steps", self.steps, "an integer of at least 0")
+        require(is_count(self.views), "views", self.views, "a positive integer")
         require(is_number(self.dropout) and 0 <= self.dropout < 1, "dropout", self.dropout, "at least 0 and below 1")
 
 

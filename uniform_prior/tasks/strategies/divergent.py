@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from uniform_prior._migrations import pickled_search
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.checks import is_count, require
 from uniform_prior._support.global_random import seeded_globals
@@ -18,7 +20,7 @@ from uniform_prior.tasks.strategies.base import Rejection, Strategy, Task
 from uniform_prior.tasks.strategies.request import Request
 
 _UNCHANGED = Rejection(
-    "no mutation changed a prediction", "Check that the model's output depends on its input and its weights."
+    "the model's output did not vary", "Check that the model's output depends on its input and its weights."
 )
 _WORTHLESS = Rejection(
     "the value was not positive: the index matched the teacher as well as the robustness copy did",
@@ -33,25 +35,33 @@ _DIVERGED = Rejection("the teacher's output became NaN", "Lower teacher_lr.")
 
 @dataclass(frozen=True, kw_only=True)
 class DivergentSearch(SearchSettings, Strategy):
-    """The default task strategy: it searches for labels that the model cannot yet predict, but can learn.
+    """The default task strategy, in which a copy of the model, the *teacher*, labels a pool of images.
 
-    It is for images of which you know no change that keeps the class. Compare it with `RandomLabels`, which did about
-    as well in our runs. It is slow on a CPU, and may find no task for a model without batch norm. The method and the
-    equations' numbers are from *Divergent Search for Few-Shot Image Classification*.
+    By default the teacher gathers each class around a random image of the pool. It compares images by their features,
+    averaged over small shifts and whitened, so that tasks do not merely repeat what the model already stresses.
 
-    A *teacher*, which is a mutated copy of the model, labels a pool of images. It learns to evade the *index*, a linear
-    head on the model's own features. A *robustness copy* of the model tries to learn the same labels. A task's value
-    says how much better than the index that copy does.
+    With `steps`, it then runs the search of *Divergent Search for Few-Shot Image Classification*, whose equations the
+    numbers below refer to. The teacher learns to evade the *index*, a linear head on the model's own features, while a
+    *robustness copy* of the model tries to learn its labels. A task's value says how much better than the index that
+    copy does. `literal()` is the paper's method without our changes.
 
     Args:
-        steps: Training steps of the teacher, the index and the robustness copy, in each search.
-        teacher_lr: Adam's rate for the teacher (Eq. 4).
-        index_lr: Adam's rate for the index (Eq. 3). The default is 1e-3, times 256 / width for features wider than 256.
-        robustness_lr: Adam's rate for the robustness copy (Eq. 8).
-        dropout: The share of the teacher's features that Eq. 8 drops.
-        quality: False keeps every task at value 1 and trains no robustness copy: the paper's "diversity only".
-        balanced: Spreads the teacher's labels evenly over the classes.
-        new_head: Draws the teacher's head anew after the mutation.
+        steps: Training steps of the teacher, the index and the robustness copy for each task. The paper takes 20. They
+            cost many times as much as the rest, and did not help in our runs. The next five options need steps.
+        teacher_lr: Adam's learning rate for the teacher (Eq. 4).
+        index_lr: Adam's learning rate for the index (Eq. 3). The default is 1e-3, times 256 / width for features wider
+            than 256, since a faster index memorises any labels.
+        robustness_lr: Adam's learning rate for the robustness copy (Eq. 8).
+        dropout: The fraction of the teacher's features that Eq. 8 drops.
+        quality: Whether to weight tasks by their value (Eq. 9) and reject those without any. False is the paper's
+            "diversity only".
+        balanced: Whether to spread the teacher's labels evenly over the classes. Without it, a teacher that is trained
+            tends to give all images one label.
+        new_head: Whether the teacher gets a new head. Without one it starts as a mutation of the model (Eq. 5).
+        anchors: Whether the new head gathers each class around one image. Otherwise it is random, on a mutated model.
+        whiten: Whether images are compared with those anchors in whitened features.
+        views: The copies of each image over which the teacher's features are averaged. All but the first are shifted
+            by up to 7% of the side. Inputs that are not (C, H, W) are never shifted. Pass 1 if position matters.
         attempts: Searches for one task before the sampler gives up.
 
     Examples:
@@ -80,7 +90,10 @@ class DivergentSearch(SearchSettings, Strategy):
 
         Its teacher tends to give all images one class, which only a sampler with `shots=None` accepts.
         """
-        return cls(index_lr=1e-3, quality=quality, balanced=False, new_head=False)
+        return cls(steps=20, index_lr=1e-3, quality=quality, balanced=False, new_head=False, views=1)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(pickled_search(state))
 
     def _images_needed(self, request: Request) -> int:
         return request.pool_size
@@ -94,18 +107,18 @@ class DivergentSearch(SearchSettings, Strategy):
             pools = [request.draw(request.pool_size, generator) for generator in generators]
             archive = request._archive(pools[0][:4])
             with without_autocast(archive.device), seeded_globals(request.seed):
-                scores, values, mutated = search(self, archive, torch.stack(pools), generators)
+                scores, values, responded = search(self, archive, torch.stack(pools), generators)
                 if scores.isnan().any():  # the model's fault, or else the teacher's
                     require_finite(archive.features(archive.body[None], pools[0][None].to(archive.body)))
         return [
             self._judge(request, *found)
-            for found in zip(pools, scores.cpu(), values.tolist(), mutated.tolist(), strict=True)
+            for found in zip(pools, scores.cpu(), values.tolist(), responded.tolist(), strict=True)
         ]
 
-    def _judge(self, request: Request, pool: Tensor, scores: Tensor, value: float, mutated: bool) -> Task | Rejection:
+    def _judge(self, request: Request, pool: Tensor, scores: Tensor, value: float, responded: bool) -> Task | Rejection:
         if count_distinct(pool) < request.ways:  # balancing would deal copies of one image into classes
             return _ALIKE
-        if not mutated:
+        if not responded:
             return _UNCHANGED
         if scores.isnan().any():
             return _DIVERGED
