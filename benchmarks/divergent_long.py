@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from statistics import mean
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from common.divergent.classes import load_splits
 from common.divergent.evaluation import accuracy
-from common.divergent.figures import plot_long_curves
+from common.divergent.figures import draw_causes, plot_long_curves
 from common.divergent.methods import meta_batches, strategy_of
 from common.divergent.models import placed, reptile_network
 from common.divergent.prototypes import Prototypes
@@ -179,8 +180,14 @@ BENCHMARK = Benchmark(
     add_arguments=add_arguments,
     tables=tables,
     plot=plot_long_curves,
-    summary=lambda results: mean_change(results, ["default"]),
-    captions={"": "Each method's accuracy on validation characters along pre-training"},
+    figures=partial(draw_causes, variants=list(ABLATION)[:3]),
+    summary=lambda results: mean_change(results, ["default", "search"], cells=[f"{OMNIGLOT}, transductive"]),
+    phrases={"default": "the default search", "search": "the paper's search", "random labels": "random labels"},
+    captions={
+        "": "Curves of 5-shot accuracy on validation classes against the number of tasks, one for each strategy",
+        "causes": "Accuracy, effective rank, likeness of successive tasks and rejected tasks along one run, for "
+        "random labels, five steps of the paper's search, and the default",
+    },
     seeds={"smoke": 1, "cpu": 5, "paper": 5},
 )
 

@@ -3,6 +3,7 @@
 import copy
 import lzma
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -126,7 +127,10 @@ def test_a_fitted_module_gives_what_it_gave(name):
 
 
 @pytest.mark.parametrize("name", STORED["samplers"])
-def test_a_sampler_finishes_its_epoch(name):
+def test_a_sampler_finishes_its_epoch(name, monkeypatch):
+    # A state holds no options, so the program names that release's search, as the changelog says. A pickle holds them.
+    search = replace(first_tasks.STRATEGIES["search"], anchors=False, views=1)
+    monkeypatch.setitem(first_tasks.STRATEGIES, "search", search)
     entry = STORED["samplers"][name]
     rebuilt = first_tasks.new_sampler(name, uses.pixels(48, 3).double(), STORED["model"], seed=0)
     rebuilt.load_state_dict(entry["state"])

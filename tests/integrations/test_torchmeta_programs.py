@@ -19,6 +19,6 @@ def test_maml_learns_to_adapt_to_new_waves(capsys):
 
 
 def test_a_prototypical_network_trains_on_divergent_tasks(capsys):
-    losses, stats = printed_by("torchmeta_divergent_tasks.py", capsys)
-    assert losses[-1] < losses[0]
+    accuracies, stats = printed_by("torchmeta_divergent_tasks.py", capsys)
+    assert accuracies[-1] > accuracies[0] + 0.1
     assert stats["entropy"] > 0

@@ -1,6 +1,6 @@
 """Accuracy against the number of tasks, and the t-SNE plots of Figure 4."""
 
-from itertools import product
+from collections.abc import Container
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,12 @@ from uniform_prior.tasks import Reptile
 
 EXAMPLE_TASKS, SHOTS, QUERIES = 2, 5, 10
 SHOWN = ("supervised", "UMTRA, low augmentation", "search")
+_CAUSES = {
+    "5-shot": "5-shot accuracy (%)",
+    "rank": "Effective rank of the features",
+    "likeness": "Likeness of successive tasks",
+    "rejected": "Fraction of tasks rejected",
+}
 
 
 def save_examples(reptile: Reptile, classes: Tensor, settings: Settings, path: Path) -> None:
@@ -37,21 +43,32 @@ def draw_figures(results: Results) -> None:
 
 
 def plot_long_curves(results: Results) -> Path:
-    """Accuracy against tasks, and against time."""
-    rows = [row for row in results.rows if row.curves("seconds")]
-    if not rows:
+    """Accuracy against tasks, in a panel for each experiment that has test scores."""
+    rows = [row for row in results.rows if row.curves("5-shot") and not _is_ablation(row)]
+    if not (cells := list(dict.fromkeys(row.cell for row in rows))):
         return plot(results)
-    with drawing(results, (11, 6.5), title="Omniglot's validation characters: mean and range over seeds") as figure:
-        panels = figure.subplots(2, 2, sharex="col", sharey="row")
-        for row, ((by_tasks, by_time), metric) in product(rows, zip(panels, ("5-shot", "1-shot"), strict=True)):
-            tasks, scores = _curve(row, metric)
-            draw_curve(by_tasks, tasks, scores, row.variant)
-            draw_curve(by_time, _curve(row, "seconds")[1].mean(0) / 60, scores, row.variant)
-            by_tasks.set_ylabel(f"{metric} accuracy (%)")
-        panels[1, 0].set_xlabel("Pre-training tasks")
-        panels[1, 1].set_xlabel("Processor minutes of pre-training")
-        figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    with drawing(results, (7, 3.2 * len(cells)), title="Validation classes: mean and range over seeds") as figure:
+        for axes, cell in zip(figure.subplots(len(cells), squeeze=False)[:, 0], cells, strict=True):
+            for row in (row for row in rows if row.cell == cell):
+                draw_curve(axes, *_curve(row, "5-shot"), row.variant)
+            axes.set(title=cell, xlabel="Pre-training tasks", ylabel="5-shot accuracy (%)")
+            axes.legend(frameon=False, fontsize=8)
     return results.figure()
+
+
+def draw_causes(results: Results, *, variants: Container[str]) -> None:
+    if not (rows := [row for row in results.rows if _is_ablation(row) and row.variant in variants]):
+        return
+    with drawing(results, (8, 6), "causes", title="Along one run, on Omniglot's validation classes") as figure:
+        for axes, (curve, label) in zip(figure.subplots(2, 2).flat, _CAUSES.items(), strict=True):
+            for row in rows:
+                draw_curve(axes, *_curve(row, curve), row.variant)
+            axes.set(xlabel="Pre-training tasks", ylabel=label)
+        figure.axes[0].legend(frameon=False, fontsize=8)
+
+
+def _is_ablation(row: Row) -> bool:
+    return bool(row.records[0]["settings"]["splits"] == "validate")
 
 
 def _curve(row: Row, name: str) -> tuple[np.ndarray, np.ndarray]:
