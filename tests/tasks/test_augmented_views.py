@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from support import ROOT, code_blocks
 from task_support import assert_same, encoder, images, positions, tensors
 from uniform_prior.tasks import Augmentation, AugmentedViews, DivergentTaskSampler, show_views
 
@@ -117,10 +116,3 @@ def test_a_bad_option_is_named(option):
 def test_views_that_would_be_garbage_are_refused(shape, augment, message):
     with pytest.raises((TypeError, ValueError), match=message):
         DivergentTaskSampler(torch.rand(shape), None, strategy=AugmentedViews(augment=augment))[0]
-
-
-def test_the_manuals_example_serves_every_task():
-    (block,) = code_blocks(ROOT / "docs" / "augmented-tasks.md", "python")
-    exec(block, names := {})
-    assert names["tasks"].remaining() == []
-    assert names["loss"].isfinite()

@@ -265,6 +265,7 @@ def test_the_manuals_examples_run():
     names = run_page("docs/divergent-search.md")
     assert names["reptile"].state_dict()["steps"] == 4
     assert names["predictions"].shape == (10,)
+    assert len(names["views"][0]["test"]) == 32
 
 
 @pytest.mark.parametrize("last", [torch.nn.Softmax(1), torch.nn.LogSoftmax(1)])

@@ -30,6 +30,9 @@ class Reptile:
     Under `torchrun` the meta-batch is all ranks' batches together. Every rank creates it and calls `step` equally
     often, on a model that is not wrapped in DDP; all start from the first rank's weights and stay identical.
 
+    A step that fails, or gives weights that are not finite, raises an error and leaves the model and the optimizer as
+    they were. Learners run under bfloat16 autocast, but in float32 under float16 autocast, having no `GradScaler`.
+
     Args:
         model: Returns logits. It runs in whichever of train and eval mode it is in. Half-precision weights learn in
             float32, and are rounded after each meta-step.

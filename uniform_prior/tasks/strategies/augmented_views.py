@@ -23,11 +23,13 @@ class AugmentedViews(Strategy):
     """A task strategy in which each class is several augmented views of one image.
 
     Use it when you know changes that keep an image's class. By default a task's images are random, and it needs no
-    model. With `confusers` or `pseudo_labels` it also uses images that the model finds alike.
+    model. With `confusers` or `pseudo_labels` it also uses images that the model finds alike. It then needs
+    `num_workers=0`, a task depends on those before it, and each rank has a state of its own to save.
 
     Args:
         augment: From a batch of images to a randomly changed batch of the same shape. By default the pixels choose
-            between `Augmentation.for_strokes()` and `Augmentation.for_photos()`, as in `train_encoder`.
+            between `Augmentation.for_strokes()` and `Augmentation.for_photos()`, as in `train_encoder`. Apply
+            torchvision's transforms image by image, since they change a whole batch alike.
         confusers: How many of each random image's near neighbours join the task, as classes of their own.
         pseudo_labels: The chance that a view shows the image's mutual nearest neighbour, where it has one.
         memory: How many recent images' features are kept to find neighbours in.
