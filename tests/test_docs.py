@@ -97,3 +97,9 @@ def test_the_list_of_stored_formats_gives_the_versions_in_the_code(name, constan
 
 def test_the_citation_names_this_version():
     assert f"version {uniform_prior.__version__}}}" in (ROOT / "docs/references.md").read_text(encoding="utf-8")
+
+
+def test_the_manual_stays_short_enough_to_read():
+    generated = ("results", "results.md", "reference")
+    written = [page for page in PAGES if not any(page.is_relative_to(ROOT / "docs" / name) for name in generated)]
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in written) <= 22_000
