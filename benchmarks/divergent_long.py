@@ -81,7 +81,9 @@ def cells(options: Options) -> Iterator[Cell]:
     side = 84 if options.scale == "paper" else 24
     for name in (OMNIGLOT,) if options.validate else PROTOCOLS:
         chosen: dict[str, Any] = asdict(PROTOCOLS[name]) | {"splits": "test", "queries": 10} | SCALES[options.scale]
-        settings = LongSettings(**chosen | ({} if name == OMNIGLOT else {"side": side}))
+        if name != OMNIGLOT:
+            chosen["side"] = side
+        settings = LongSettings(**chosen)
         experiments = {"prototypical network": (replace(settings, **EPISODES), PROTOTYPICAL)}
         if options.validate:
             experiments = {"validation classes": (replace(settings, splits="validate"), ABLATION)}

@@ -106,4 +106,4 @@ plt.show()
 # %% [markdown]
 # Twenty labels gain the most in both cases, and more than the report estimated. A true class mix gains much too, but a
 # false one loses, as centring does. With neither, `adapt_head` gains little here and loses nothing. This is one
-# seed of one pair of domains; [the benchmark](../shift-benchmark.md#findings) has more.
+# seed of one pair of domains; [the benchmark](../results/domain_shift.md) has more.
