@@ -48,7 +48,7 @@ def fitted():
 
 
 def naive_log_chances(points, classes, queries):
-    """The method as docs/few-shot.md states it, in float64, with scikit-learn's and SciPy's solvers."""
+    """The method of logistic.py and self_training.py, in float64, with scikit-learn's and SciPy's solvers."""
     (count, width), known, kinds = points.shape, len(classes), classes.max() + 1
     counts = np.bincount(classes)
     priors = np.log(counts + 20)
@@ -154,6 +154,25 @@ def test_it_beats_logistic_regression_on_digits_and_knows_how_often_it_is_right(
 def test_awkward_unlabelled_rows_do_no_harm(choose):
     draws = [draw([2] * 5, seed) for seed in range(5)]
     assert np.mean([accuracy(fit(few, choose(rest)), 5) - accuracy(fit(few), 5) for few, rest in draws]) > -0.015
+
+
+def test_of_two_classes_unlabelled_rows_of_one_do_no_harm_and_rows_of_both_help():
+    gains, fresh = [], FRESH[torch.isin(TRUTH[FRESH], torch.tensor([3, 8]))]
+    for seed in range(8):
+        few, rest = draw([0, 0, 0, 2, 0, 0, 0, 0, 2], seed)
+        spares = [rest[torch.isin(TRUTH[rest], torch.tensor(digits))] for digits in ([], [3], [8], [3, 8])]
+        alone, *others = ((fit(few, spare).predict(DIGITS[fresh]) == TRUTH[fresh]).float().mean() for spare in spares)
+        gains.append([other - alone for other in others])
+    threes, eights, both = np.mean(gains, 0)
+    assert min(threes, eights) > -0.01
+    assert both > 0.01
+
+
+def test_near_copies_of_labelled_rows_change_nothing():
+    labelled, rest = draw([2] * 10)
+    copies = DIGITS[labelled].repeat(14, 1) + 0.7 * torch.randn(280, 64)
+    rows, labels = torch.cat([DIGITS[labelled], copies]), TRUTH[labelled].repeat(15)
+    assert_same_state(FewShotClassifier().fit(rows, labels, DIGITS[rest[:300]]), fit(labelled, rest[:300]))
 
 
 @pytest.mark.parametrize("spare", [0, 200])

@@ -15,6 +15,7 @@ from uniform_prior.features.columns import column_keys, require_same_order
 from uniform_prior.features.rows import as_rows, first_copies, in_blocks, precise, require_finite, unit_length
 from uniform_prior.transfer.classifier import FittedClassifier, class_tensors
 from uniform_prior.transfer.logistic import fit_logistic
+from uniform_prior.transfer.screening import screened
 from uniform_prior.transfer.uniformizer import MIN_ROWS, SAMPLE_SIZE, Uniformizer
 
 MAX_LABELS, MAX_CLASSES = 20_000, 2000
@@ -51,15 +52,16 @@ class FewShotClassifier(FittedClassifier):
     def fit(self, features: Features, labels: LabelList, unlabelled: Features | None = None) -> "FewShotClassifier":
         """Learns the classes, and returns this module. It replaces any earlier fit, unless it fails.
 
-        Exact copies of a sample count once. A class with more labels is taken to be more common, although a difference
-        of ten labels counts for little. The `Uniformizer` is fitted on the features' device, and the rest on the CPU.
+        Exact copies of a sample count once. So do labelled near-copies, if at least 10 unlabelled samples show how far
+        apart different samples lie. A class with more labels is taken to be more common, although a difference of ten
+        labels counts for little. The `Uniformizer` is fitted on the features' device, the rest on the CPU.
 
         Args:
             features: A matrix of shape (samples, width), with a width of 2 to 16,384.
             labels: An integer, boolean or string for each sample. None, NaN or -1 marks a sample as unlabelled. There
                 may be up to 20,000 labels of 2,000 classes.
             unlabelled: More features from the same model, of which at most 8,192 are used. They may be imbalanced and
-                may contain other classes.
+                may contain other classes. With up to four classes, they are ignored if they are far from an even mix.
         """
         rows = as_rows(features).detach()
         given = as_labels(labels, len(rows))
@@ -89,7 +91,7 @@ class FewShotClassifier(FittedClassifier):
         warn_of_minus_ones(given.minus_ones)
 
         with torch.no_grad(), torch.device("cpu"), without_autocast("cpu"):
-            directions, classes = _distinct_directions(rows, given.numbers, others)
+            directions, classes = screened(*_distinct_directions(rows, given.numbers, others))
             directions = directions.to(rows.device)
             if directions.any(1).sum() >= MIN_ROWS:
                 uniformizer.fit(directions, across_ranks=False)

@@ -10,7 +10,7 @@ from uniform_prior.features.rows import probabilities_
 from uniform_prior.transfer.neighbours import nearest_rows
 from uniform_prior.transfer.self_training import SelfTraining
 
-# Chosen on the tuning cases of benchmarks/few_labels.py. docs/few-shot.md has the ablation.
+# Chosen on the tuning cases of benchmarks/few_labels.py.
 PENALTY, ENOUGH_VARIANCE = 0.05, 0.5  # see _penalty
 PULL = 0.8  # the share of self-training's weights at which the penalty is centred
 EXTRA_LABELS = 20  # added to each class's count, since a few labels say little about how common a class is

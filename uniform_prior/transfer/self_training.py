@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from uniform_prior.features.rows import probabilities_
 
-# Chosen on the tuning cases of benchmarks/few_labels.py. docs/few-shot.md has the ablation.
+# Chosen on the tuning cases of benchmarks/few_labels.py.
 ROUNDS = 8
 RIDGE = 6.0  # in mean eigenvalues of the rows' second moments
 SHARPNESS = 2.5  # of a vote, on scores whose root mean square is 1
