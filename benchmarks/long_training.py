@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import zsda_digits
@@ -30,6 +31,7 @@ DIGITS = {
 }
 UPDATES = {"smoke": 5, "cpu": 2000, "paper": 2000}
 UPDATES_BETWEEN_SCORES = 100
+RESIDUAL = "the ResNet is frozen, and one residual layer trains on its pooled features of fixed crops"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,20 +71,24 @@ def bird_cells(options: Options) -> Iterator[Cell]:
         evaluations=max(updates // UPDATES_BETWEEN_SCORES, 1),
         curve=True,
     )
+    models = {
+        "CUB": (birds, "; only the last block trains, on fixed crops" * bool(birds.cached_views)),
+        "CUB, residual layer": (replace(birds, residual_layer=True), f"; {RESIDUAL}"),
+    }
+    paces = (("step", updates, PAPERS), ("tenth step", 10 * updates, AUTHORS))
     weights = backbones.random_weights if options.scale == "smoke" else backbones.published_weights
     for images in present(["cub"], options, size=birds.stored_size).values():
-        for pace, steps, variants in (("step", updates, PAPERS), ("tenth step", 10 * updates, AUTHORS)):
-            yield Cell(
-                name=f"CUB, an update every {pace}",
-                data=[images, weights(birds.backbone)],
-                settings=replace(birds, steps=steps),
-                variants=variants,
-                departures=f"the margin loss for {steps:,} steps of {birds.batch} images at {birds.size[0]} px, where "
-                "the authors take about 10,000 of 112 at 224; a fifth of the training classes validates, and chooses "
-                "the checkpoint in the table"
-                + "; only the last block trains, on fixed crops"
-                * bool(birds.cached_views),
-            )
+        for (name, (settings, what_trains)), (pace, steps, variants) in product(models.items(), paces):
+            if settings.cached_views or not settings.residual_layer:
+                yield Cell(
+                    name=f"{name}, an update every {pace}",
+                    data=[images, weights(birds.backbone)],
+                    settings=replace(settings, steps=steps),
+                    variants=variants,
+                    departures=f"the margin loss for {steps:,} steps of {birds.batch} images at {birds.size[0]} px, "
+                    "where the authors take about 10,000 of 112 at 224; a fifth of the training classes validates, "
+                    f"and chooses the checkpoint in the table{what_trains}",
+                )
 
 
 def run(run: Run[Any]) -> dict[str, float]:

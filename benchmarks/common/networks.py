@@ -1,4 +1,4 @@
-"""Conv-4's blocks, and running any network on uint8 images."""
+"""Conv-4's blocks, a residual layer for frozen features, and running any network on uint8 images."""
 
 import copy
 import math
@@ -43,3 +43,16 @@ def accuracy(model: nn.Module, split: ImageSet, prepare: Callable[[Tensor], Tens
     """In percent. A model that diverged scores NaN."""
     logits = outputs_of(model, split.images, prepare).to(split.labels.device)
     return 100 * int((logits.argmax(1) == split.labels).sum()) / len(split) if logits.isfinite().all() else math.nan
+
+
+class Residual(nn.Module):
+    """A layer on frozen features that starts as the identity. It collapses them as fine-tuning does, but sooner."""
+
+    def __init__(self, width: int, *, rectified: bool) -> None:
+        super().__init__()
+        self.down, self.up = nn.Linear(width, 256), nn.Linear(256, width, bias=False)
+        self.ending = nn.ReLU() if rectified else nn.Identity()
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.ending(features + self.up(self.down(features).relu()))

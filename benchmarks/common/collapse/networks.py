@@ -5,20 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear, mse_loss, normalize
 
 from common.collapse.cases import Case
-from common.networks import conv_blocks
-
-
-class Residual(nn.Module):
-    """A layer on frozen features that starts as the identity. It collapses them as fine-tuning does, but sooner."""
-
-    def __init__(self, width: int, *, rectified: bool) -> None:
-        super().__init__()
-        self.down, self.up = nn.Linear(width, 256), nn.Linear(256, width, bias=False)
-        self.ending = nn.ReLU() if rectified else nn.Identity()
-        nn.init.zeros_(self.up.weight)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.ending(features + self.up(self.down(features).relu()))
+from common.networks import Residual, conv_blocks
 
 
 def encoder_for(case: Case, inputs: Tensor) -> tuple[nn.Module, int]:

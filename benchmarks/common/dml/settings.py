@@ -33,6 +33,7 @@ class Settings:
     uniformity: float = 0.0
     discriminator_lr: float = 1e-5
     feature_l2: float = 0.0
+    residual_layer: bool = added_setting(False)  # on a ResNet's cached pooled features, in place of its last block
     steps: int = added_setting(0)  # above 0, the length of training in place of `epochs`
     loss_revision: int = added_setting(1)
     authors_recipe: bool = added_setting(False)

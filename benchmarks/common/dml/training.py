@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.dml import scores
 from common.dml.backbones import build_backbone, cut_off_early_stages
@@ -15,6 +15,7 @@ from common.dml.objectives import OBJECTIVES
 from common.dml.settings import Settings
 from common.dml.small_maps import speed_up_small_maps
 from common.harness import Run
+from common.networks import Residual
 from uniform_prior import Adversarial, Divergence, FeatureL2, diagnose
 from uniform_prior.adapters.timm import attach
 
@@ -149,9 +150,20 @@ def inputs_of(run: Run[Settings], model: Any) -> dict[str, Inputs]:
 
     key = [settings.backbone, settings.size, settings.smallest_crop, settings.cached_views]
     cached = run.cached(key, build)
-    if run.device.type == "cpu" and hasattr(model, "layer4"):
+    if settings.residual_layer:
+        block = nn.Sequential(model.layer4, nn.AdaptiveAvgPool2d(1))
+        cached = run.cached([*key, "pooled"], lambda _: {n: _through(block, cached[n], run.device) for n in cached})
+        residual = Residual(model.num_features, rectified=True).to(run.device)
+        model.layer4 = nn.Sequential(nn.Flatten(), residual, nn.Unflatten(1, (-1, 1, 1)))
+    elif run.device.type == "cpu" and hasattr(model, "layer4"):
         speed_up_small_maps(model.layer4, height=cached["test"].shape[-2])
     return {name: CachedViews(views, run.device) for name, views in cached.items()}
+
+
+@torch.no_grad()
+def _through(block: nn.Module, views: Tensor, device: torch.device) -> Tensor:
+    outputs = [block(maps.to(device).float()) for maps in views.flatten(0, 1).split(CHUNK)]
+    return torch.cat(outputs).unflatten(0, views.shape[:2]).cpu()
 
 
 def chosen_rows(run: Run[Settings], labels: Tensor, wanted: Tensor) -> Tensor:
