@@ -40,22 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def cells(options: Options) -> Iterator[Cell]:
-    yield from digit_cells(options)
     yield from bird_cells(options)
-
-
-def digit_cells(options: Options) -> Iterator[Cell]:
-    sets = present(["mnist", "usps"], options, size=zsda_digits.SIDE)
-    for source, target in (("MNIST", "USPS"), ("USPS", "MNIST")) if len(sets) == 2 else ():
-        digits = replace(DIGITS[options.scale], source_images=zsda_digits.SUBSETS[source])
-        yield Cell(
-            name=f"LeNet {source}→{target}",
-            data=[sets[source.lower()], sets[target.lower()]],
-            settings=digits,
-            variants=AUTHORS,
-            departures=f"{digits.steps:,} steps of {digits.batch} images; the recipe is from the authors' metric "
-            f"learning, with chunks of {zsda_digits.CHUNK} features, not 128",
-        )
+    yield from digit_cells(options)
 
 
 def bird_cells(options: Options) -> Iterator[Cell]:
@@ -89,6 +75,20 @@ def bird_cells(options: Options) -> Iterator[Cell]:
                     "where the authors take about 10,000 of 112 at 224; a fifth of the training classes validates, "
                     f"and chooses the checkpoint in the table{what_trains}",
                 )
+
+
+def digit_cells(options: Options) -> Iterator[Cell]:
+    sets = present(["mnist", "usps"], options, size=zsda_digits.SIDE)
+    for source, target in (("MNIST", "USPS"), ("USPS", "MNIST")) if len(sets) == 2 else ():
+        digits = replace(DIGITS[options.scale], source_images=zsda_digits.SUBSETS[source])
+        yield Cell(
+            name=f"LeNet {source}→{target}",
+            data=[sets[source.lower()], sets[target.lower()]],
+            settings=digits,
+            variants=AUTHORS,
+            departures=f"{digits.steps:,} steps of {digits.batch} images; the recipe is from the authors' metric "
+            f"learning, with chunks of {zsda_digits.CHUNK} features, not 128",
+        )
 
 
 def run(run: Run[Any]) -> dict[str, float]:

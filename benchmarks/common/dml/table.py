@@ -153,7 +153,7 @@ def _cells(
         settings=AfterTraining(**asdict(base)),
         variants=after_training.VARIANTS,
         baselines=after_training.BASELINES,
-        departures=f"not in the paper; training is that of the {base.loss} cell",
+        departures=f"not in the paper; training is that of the {base.loss} experiment",
     )
 
 
