@@ -17,8 +17,9 @@ from common.harness.options import checked
 from common.optional_data import present
 from common.own_weight import with_weight_flag
 
-PAPERS = {BASELINE: {}, "the paper's setting": VARIANTS[REGULARIZED], CONTROL: VARIANTS[CONTROL]}
-AUTHORS = {BASELINE: {}, "the authors' recipe": {"uniformity": 0.2, "authors_recipe": True}, CONTROL: VARIANTS[CONTROL]}
+PAPERS_SETTING, RECIPE = "the paper's setting", "the authors' recipe"
+PAPERS = {BASELINE: {}, PAPERS_SETTING: VARIANTS[REGULARIZED], CONTROL: VARIANTS[CONTROL]}
+AUTHORS = {BASELINE: {}, RECIPE: {"uniformity": 0.2, "authors_recipe": True}, CONTROL: VARIANTS[CONTROL]}
 BIRDS = {
     "smoke": SMOKE,
     "cpu": replace(CPU, stored_size=(128, 128), size=(128, 128), batch=32, speedup=1.0),
@@ -103,10 +104,15 @@ BENCHMARK = with_weight_flag(
         title="The adversarial regularizer in long runs",
         cells=cells,
         run=run,
-        metrics={"score": "Accuracy on the target's test images, or Recall@1 on the test classes (%)"},
+        metrics={"score": "Recall@1 on CUB, or accuracy on the digits (%)"},
         add_arguments=add_arguments,
         plot=plot_gain_curves,
-        captions={"": "Each variant's gain over no regularizer against the steps of training, with 95% intervals"},
+        phrases={BASELINE: "the plain model", CONTROL: CONTROL, PAPERS_SETTING: PAPERS_SETTING, RECIPE: RECIPE},
+        captions={
+            "": "Two plots for each experiment, against the number of discriminator updates: each variant's test "
+            "score, and its gain over the plain model at the same step with a 95% interval. On CUB, a dotted line "
+            "marks the authors' 1,000 updates"
+        },
     )
 )
 

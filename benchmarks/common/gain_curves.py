@@ -1,4 +1,4 @@
-"""The plot of long_training.py: each variant's gain on the test data against the steps of training."""
+"""The plot and the summary of long_training.py: test scores against the number of discriminator updates."""
 
 from pathlib import Path
 
@@ -7,29 +7,46 @@ import numpy as np
 from common.harness import Results, Row
 from common.harness.intervals import Estimate
 from common.harness.plots import drawing
+from uniform_prior import Adversarial
+
+AUTHORS_UPDATES = 1000  # their 200 epochs of CUB are about 10,000 steps
 
 
-def gain_curve(row: Row, baseline: Row) -> tuple[list[int], list[Estimate]]:
-    """The steps, and at each the paired difference over the seeds that both have."""
-    ours, theirs = row.curves("test"), baseline.curves("test")
-    seeds = sorted(ours.keys() & theirs.keys())
-    gains = np.array([ours[seed][:, 1] - theirs[seed][:, 1] for seed in seeds])
-    return ours[seeds[0]][:, 0].astype(int).tolist(), [Estimate.of(column) for column in gains.T.tolist()]
+def gain_curve(results: Results, row: Row) -> dict[int, Estimate]:
+    """By the number of updates, the difference from the baseline at the same step, over the seeds that both have."""
+    baseline = results.row(row.cell, row.baseline)
+    ours, theirs = row.curves("test"), baseline.curves("test") if baseline else {}
+    gains = np.array([ours[seed][:, 1] - theirs[seed][:, 1] for seed in sorted(ours.keys() & theirs.keys())])
+    return dict(zip(_updates(results, row), map(Estimate.of, gains.T.tolist()), strict=True)) if len(gains) else {}
+
+
+def _updates(results: Results, row: Row) -> list[int]:
+    """A variant without a discriminator takes the count of the one beside it, at the same step."""
+    slow = any(other.settings.get("authors_recipe") for other in results.rows if other.cell == row.cell)
+    steps = next(iter(row.curves("test").values()))[:, 0]
+    return (steps // (Adversarial.for_metric_learning().update_every if slow else 1)).astype(int).tolist()
 
 
 def plot_gain_curves(results: Results) -> Path:
     cells = list(dict.fromkeys(row.cell for row in results.rows))
-    with drawing(results, (2 + 3.3 * len(cells), 4.3)) as figure:
-        panels = dict(zip(cells, figure.subplots(1, len(cells), squeeze=False)[0], strict=True))
-        for row in results.rows:
-            axes = panels[row.cell]
-            axes.set(title=row.cell, xlabel="Steps")
-            if not results.difference(row, "score") or not (baseline := results.row(row.cell, row.baseline)):
-                axes.axhline(0, color="grey", linewidth=0.8)
-                continue
-            steps, gains = gain_curve(row, baseline)
-            (line,) = axes.plot(steps, [gain.mean for gain in gains], marker="o", label=row.variant)
-            axes.fill_between(steps, *np.transpose([g.interval for g in gains]), color=line.get_color(), alpha=0.15)
-            axes.legend(frameon=False)
-        figure.supylabel("Points over no regularizer [95%]", fontsize=10)
+    colours = {variant: f"C{n}" for n, variant in enumerate(dict.fromkeys(row.variant for row in results.rows))}
+    with drawing(results, (9, 1 + 2.7 * len(cells))) as figure:
+        for cell, (scores, gains) in zip(cells, figure.subplots(len(cells), 2, squeeze=False), strict=True):
+            rows = [row for row in results.rows if row.cell == cell]
+            for row in rows:
+                colour, curves = colours[row.variant], np.array(list(row.curves("test").values()))
+                scores.plot(_updates(results, row), curves[..., 1].mean(0), color=colour, label=row.variant)
+                if curve := gain_curve(results, row):
+                    gains.plot(list(curve), [gain.mean for gain in curve.values()], color=colour)
+                    lows, highs = zip(*(gain.interval for gain in curve.values()), strict=True)
+                    gains.fill_between(list(curve), lows, highs, color=colour, alpha=0.15)
+            for axes in (scores, gains):
+                axes.set_xlabel("Discriminator updates")
+                if "CUB" in cell:
+                    axes.axvline(AUTHORS_UPDATES, color="0.3", linestyle=":", label="the authors' length")
+            scores.set_title(f"{cell} ({rows[0].records[0]['hardware']['name']})", loc="left", fontsize=10)
+            scores.set_ylabel("Recall@1 (%)" if "CUB" in cell else "Accuracy (%)")
+            scores.legend(frameon=False, fontsize=8)
+            gains.set_ylabel("Points over none [95%]")
+            gains.axhline(0, color="grey", linewidth=0.8)
     return results.figure()

@@ -8,11 +8,13 @@ from common.gain_curves import gain_curve
 
 def test_each_curve_starts_level_and_ends_at_the_scored_gain(tmp_path):
     results = smoke(long_training.BENCHMARK, small_data.write(tmp_path / "data", "mnist", "usps", "cub"), tmp_path)
-    assert len(results.rows) == 12
+    assert len(results.rows) == 18
     for row in (row for row in results.rows if row.baseline):
         baseline = results.row(row.cell, row.baseline)
-        steps, gains = gain_curve(row, baseline)
-        assert (steps[0], gains[0].mean) == (0, 0)
+        gains = gain_curve(results, row)
+        assert gains[0].mean == 0
         assert row.records[0]["stages"] != baseline.records[0]["stages"]
-        if "LeNet" in row.cell:  # on the birds, validation chooses the step that is scored
-            assert gains[-1].mean == pytest.approx(results.difference(row, "score").mean, abs=1e-2)
+        if "CUB" in row.cell:  # where validation chooses the step that is scored
+            assert (max(gains), row.records[0]["stages"]["train"]["steps"]) == (5, 50 if "tenth" in row.cell else 5)
+        else:
+            assert gains[max(gains)].mean == pytest.approx(results.difference(row, "score").mean, abs=1e-2)
