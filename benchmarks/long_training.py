@@ -30,7 +30,7 @@ DIGITS = {
     "cpu": zsda_digits.Settings(steps=10_000, batch=64, curve=True),
     "paper": zsda_digits.Settings(steps=100_000, curve=True),
 }
-UPDATES = {"smoke": 5, "cpu": 2000, "paper": 2000}
+UPDATES = {"smoke": 10, "cpu": 2000, "paper": 2000}
 UPDATES_BETWEEN_SCORES = 100
 RESIDUAL = "the ResNet is frozen, and one residual layer trains on its pooled features of fixed crops"
 

@@ -24,7 +24,7 @@ def _updates(results: Results, row: Row) -> list[int]:
     """A variant without a discriminator takes the count of the one beside it, at the same step."""
     slow = any(other.settings.get("authors_recipe") for other in results.rows if other.cell == row.cell)
     steps = next(iter(row.curves("test").values()))[:, 0]
-    return (steps // (Adversarial.for_metric_learning().update_every if slow else 1)).astype(int).tolist()
+    return np.ceil(steps / (Adversarial.for_metric_learning().update_every if slow else 1)).astype(int).tolist()
 
 
 def plot_gain_curves(results: Results) -> Path:

@@ -15,6 +15,6 @@ def test_each_curve_starts_level_and_ends_at_the_scored_gain(tmp_path):
         assert gains[0].mean == 0
         assert row.records[0]["stages"] != baseline.records[0]["stages"]
         if "CUB" in row.cell:  # where validation chooses the step that is scored
-            assert (max(gains), row.records[0]["stages"]["train"]["steps"]) == (5, 50 if "tenth" in row.cell else 5)
+            assert (max(gains), row.records[0]["stages"]["train"]["steps"]) == (10, 100 if "tenth" in row.cell else 10)
         else:
             assert gains[max(gains)].mean == pytest.approx(results.difference(row, "score").mean, abs=1e-2)
