@@ -1,8 +1,8 @@
 # %% [markdown]
 # # Adapt a classifier to a new domain
 #
-# A network that learned MNIST meets scikit-learn's coarser digits. `adapt_head` corrects the
-# network's last layer from features alone, without training the network again.
+# A network that has learnt MNIST makes many mistakes on scikit-learn's coarser digits. We will correct its last layer
+# with `adapt_head`, without training it again. You need `pip install mlxtend matplotlib`.
 
 # %%
 import matplotlib.pyplot as plt
@@ -20,8 +20,8 @@ STEPS = 1500
 # %% [markdown]
 # ## Train a classifier
 #
-# Nothing here is special. Any classifier that ends in a linear layer will do. For a pretrained one and two folders of
-# images, see [timm_adapt_head.py](../../integrations/timm_adapt_head.py).
+# Any classifier that ends in a linear layer will do, including
+# [a pretrained one](../../integrations/timm_adapt_head.py).
 
 # %%
 torch.manual_seed(0)
@@ -47,8 +47,8 @@ for rows in torch.randint(len(images), (STEPS, 64)):
 # %% [markdown]
 # ## Adapt its head
 #
-# `adapt_head` needs the head's inputs from both domains. We keep half of the new images back, to score on. The result
-# is a module that takes the old head's place.
+# `adapt_head` takes the head's inputs from both domains, and returns a new head. We hold back half of the new images
+# for testing.
 
 # %%
 source, _ = embed(encoder, images.split(256))
@@ -60,8 +60,8 @@ print(adapted.report)
 # %% [markdown]
 # ## Label twenty images
 #
-# A class that the network now misreads looks just like a class that has become rare. A few labels settle that.
-# `rows_to_label` picks the images that tell the most, and the report then estimates how well each head does.
+# Without labels, a digit that the network misreads looks like one that has become rare. `rows_to_label` picks the
+# images whose labels best settle that.
 
 
 # %%
@@ -75,17 +75,15 @@ print(with_twenty_labels(target[~held_out], new_labels[~held_out]).report)
 # %% [markdown]
 # ## Compare the options
 #
-# If you know the class mix, you can state it instead: `class_shares="source"` says that it has not changed. We try that
-# where it is true, and on digits 0 to 2 alone, where it is false. The control, centring, moves the new features' mean
-# to the old one.
+# `class_shares="source"` says that the class proportions have not changed. That is true of all digits, and false of 0
+# to 2 alone. As a baseline, centring moves the new features' mean to the old one.
 
-# %% alt="Accuracy of the five methods, on all digits and on digits 0 to 2"
+# %% alt="Bar charts of accuracy. Only twenty labels exceed 90% in both cases"
 scores = {}
 panels = plt.figure(figsize=(8, 2.5), layout="constrained").subplots(1, 2, sharey=True)
-for panel, (case, kept) in zip(
-    panels, {"all digits": new_labels < 10, "only 0 to 2": new_labels < 3}.items(), strict=True
-):
-    unlabelled, test = target[kept & ~held_out], target[kept & held_out]
+cases = {"all digits": new_labels < 10, "only 0 to 2": new_labels < 3}
+for panel, (case, kept) in zip(panels, cases.items(), strict=True):
+    unlabelled, test, truth = target[kept & ~held_out], target[kept & held_out], new_labels[kept & held_out]
     logits = {
         "old head": head(test),
         "centring": head(test - unlabelled.mean(0) + source.mean(0)),
@@ -93,17 +91,12 @@ for panel, (case, kept) in zip(
         'class_shares="source"': adapt_head(head, source, unlabelled, class_shares="source")(test),
         "twenty labels": with_twenty_labels(unlabelled, new_labels[kept & ~held_out])(test),
     }
-    scores[case] = {
-        name: 100 * (each.argmax(1) == new_labels[kept & held_out]).float().mean().item()
-        for name, each in logits.items()
-    }
-    panel.bar_label(
-        panel.barh(list(logits), list(scores[case].values())), fmt="%.1f", label_type="center", color="white"
-    )
+    scores[case] = {name: 100 * (each.argmax(1) == truth).float().mean().item() for name, each in logits.items()}
+    bars = panel.barh(list(logits), list(scores[case].values()))
+    panel.bar_label(bars, fmt="%.1f", label_type="center", color="white")
     panel.set(title=case, xlabel="Accuracy (%)", xlim=(0, 100), ylim=(4.6, -0.6))
 plt.show()
 
 # %% [markdown]
-# Twenty labels gain the most in both cases, and more than the report estimated. A true class mix gains much too, but a
-# false one loses, as centring does. With neither, `adapt_head` gains little here and loses nothing. This is one
-# seed of one pair of domains; [the benchmark](../results/domain_shift.md) has more.
+# Only labels gain much in both cases. True proportions help, but false ones hurt, like centring. This is one seed;
+# [the benchmark](../results/domain_shift.md) has more cases.

@@ -2,7 +2,10 @@ import os
 import re
 import sys
 
+from common.demo_digits import PLAIN, load, train
+from gaussian_world import accuracy
 from support import run
+from uniform_prior import adapt_head
 
 
 def test_the_demo_learns_prints_its_table_and_draws(tmp_path):
@@ -20,3 +23,11 @@ def test_the_demo_learns_prints_its_table_and_draws(tmp_path):
     assert rows["adapted, class mix known"][2] > shifted + 5
     assert rows["adapted"][0] > held_out - 0.5
     assert (tmp_path / "new" / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_classes_that_lie_far_apart_in_the_source_do_not_overrule_the_target():
+    source, _, shifted = load()
+    encoder, head = train(PLAIN, source, seed=0, steps=1500)
+    target = encoder(shifted.images)
+    adapted = adapt_head(head, encoder(source.images), target)
+    assert accuracy(adapted, target, shifted.labels) > accuracy(head, target, shifted.labels) + 0.05

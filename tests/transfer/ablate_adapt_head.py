@@ -29,7 +29,7 @@ def constant(name, value):
     return patch.object(realignment, name, value)
 
 
-def no_source_classes(model, mix, sums):
+def no_source_classes(model, mix, sums, lead):
     return 0 * sums, 0 * mix
 
 
@@ -46,6 +46,8 @@ ABLATIONS = {
         "",
         "accuracy",
     ),
+    "No limit on the lead": (constant("LEAD", math.inf), MIXES, "", "accuracy"),
+    "LEAD_IN_DOUBT = 0": (constant("LEAD_IN_DOUBT", 0), MIXES, "", "accuracy"),
     "PULL = 0": (constant("PULL", 0), MIXES, "", "accuracy"),
     "No neighbours": (patch.object(domains, "between_neighbours", lambda *_: 0), MIXES, "", "accuracy"),
     "No neighbours, one class": (

@@ -195,6 +195,15 @@ def test_without_labels_its_confidence_is_closer_to_its_accuracy_than_the_old_he
     assert after < before
 
 
+def test_a_weak_head_of_many_classes_does_not_become_too_sure():
+    world = World(classes=50, width=128, gap=2.5)
+    world.move *= 0.4
+    target, truth = world.draw([16] * 50, shifted=True)
+    new = adapt_head(world.head(), world.draw([16] * 50)[0], target)
+    assert new.report.action == "adapted"
+    assert abs(confidence(new, target).mean() - accuracy(new, target, truth)) < 0.04
+
+
 @pytest.mark.parametrize("shift", [0, 0.5])
 def test_unknown_classes_are_no_shift_and_can_still_be_rejected(shift):
     world = World(classes=10, gap=5)
@@ -247,6 +256,16 @@ def test_a_stream_loses_neither_labels_nor_an_adaptation(world):
     assert_identical(kept(target), taught(target))
     assert (kept.report.changed, kept.report.labels) == (0, 20)
     assert with_twenty(kept, source, target, truth).report.action == "adapted"
+
+
+def test_fewer_labels_replace_many_only_if_the_domain_has_moved_on(world):
+    source, (target, truth) = world.draw(EVEN)[0], world.draw(EVEN, shifted=True)
+    misnamed = (truth + 1) % CLASSES  # which only labels can teach
+    taught = adapt_head(world.head(), source, target, labels=misnamed)
+    with pytest.warns(UserWarning, match="would forget"):
+        kept = adapt_head(taught, source, target, labels=labels_of(rows_to_label(target, 4), misnamed))
+    assert_identical(kept(target), taught(target))
+    assert accuracy(with_twenty(taught, source, target, truth), target, truth) > 0.88
 
 
 def test_a_few_shot_classifier_is_adapted_saved_and_exported(world):

@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from gaussian_world import World
 from uniform_prior import adapt_head
-from uniform_prior.transfer.realignment import LABEL_RIDGE, LEAN, NEIGHBOURS, PULL, ROUNDS
+from uniform_prior.transfer.realignment import LABEL_RIDGE, LEAD, LEAD_IN_DOUBT, LEAN, NEIGHBOURS, PULL, ROUNDS
 
 CLASSES = 4
 
@@ -69,7 +69,8 @@ def reference(source, target, source_scores, scores, labels):
 
 def solve(z, m, doubt, logits, evidence, labels):
     count = len(z)
-    for index in range(ROUNDS):
+    pull, penalty = (1 - doubt) * PULL, np.sqrt(count / CLASSES)
+    for _ in range(ROUNDS):
         q = softmax(logits, 1)
         q[list(labels)] = np.eye(CLASSES)[list(labels.values())]
         mix = q.mean(0)
@@ -80,16 +81,20 @@ def solve(z, m, doubt, logits, evidence, labels):
 
         square, slope, _ = np.polyfit([-1, 0, 1], [error(-1), error(0), error(1)], 2)
         c = np.clip(-slope / (2 * square), 0, 1)
-        gaussian = -((z[:, None] - c * centres) ** 2).sum(2) / (2 * error(c) / (m**2).sum())
-        pull, penalty = PULL * np.sqrt((index + 1) / ROUNDS), np.sqrt(count / CLASSES)
+        variance = error(c) / (m**2).sum() / (1 - doubt)
+        if not labels:
+            lead = (LEAD + LEAD_IN_DOUBT * doubt) * np.log(CLASSES)
+            distances = ((c * centres[:, None] - c * centres) ** 2).sum(2)
+            variance = max(variance, mix @ distances @ mix / (2 * lead))
+        gaussian = -((z[:, None] - c * centres) ** 2).sum(2) / (2 * variance)
         votes = np.stack([z[i] @ ridge(np.delete(z, i, 0), np.delete(q - mix, i, 0), penalty) for i in range(count)])
-        logits = np.log(mix + 1e-5) + (1 - doubt) * (gaussian + pull * votes) + evidence
-    return logits + (1 - doubt) * pull * (z @ ridge(z, q, penalty) - votes)  # a stored head cannot leave a row out
+        logits = np.log(mix + 1e-5) + gaussian + pull * votes + evidence
+    return logits + pull * (z @ ridge(z, q, penalty) - votes)  # a stored head cannot leave a row out
 
 
-@pytest.mark.parametrize("labelled", [0, 12])
-def test_the_head_gives_the_references_logits_times_a_factor_a_row(labelled):
-    world = World(classes=CLASSES, width=16, gap=2.5)
+@pytest.mark.parametrize(("labelled", "gap"), [(0, 2.5), (12, 2.5), (0, 6)])  # the last meets the limit on the lead
+def test_the_head_gives_the_references_logits_times_a_factor_a_row(labelled, gap):
+    world = World(classes=CLASSES, width=16, gap=gap)
     world.move *= 0.8
     (source, _), (target, truth) = world.draw([40] * CLASSES), world.draw([90, 25, 15, 10], shifted=True)
     source, target = (5 * torch.nn.functional.normalize(rows.double()) for rows in (source, target))

@@ -15,7 +15,7 @@ from uniform_prior.features.columns import column_keys, require_same_order
 from uniform_prior.features.rows import as_rows, first_copies, in_blocks, require_finite
 from uniform_prior.transfer.adapted_head import AdaptedHead
 from uniform_prior.transfer.classifier import best_classes, class_tensors
-from uniform_prior.transfer.decision import Decision, decide
+from uniform_prior.transfer.decision import Decision, decide, is_clearly_better
 from uniform_prior.transfer.fitted import FittedModule
 from uniform_prior.transfer.heads import LinearHead, read_head, read_labels, read_shares
 from uniform_prior.transfer.realignment import Correction, Labelled
@@ -92,19 +92,21 @@ def adapt_head(
         )
         if as_in_source:
             given = of_source.bincount(minlength=len(old.classes)).to(old.bias)
+        decision, classes, labelled = _decide(old, source, of_source, target, of_target, given, labelled)
         earlier = head if isinstance(head, AdaptedHead) else None
-        if earlier is not None and earlier.labels and earlier.correction.numel() and not len(labelled.rows):
-            decision, classes = Decision(Outcome.LABELS_MISSING), of_target[:0]
-        else:
-            decision, classes, labelled = _decide(old, source, of_source, target, of_target, given, labelled)
+        before = of_target if earlier is None else _answers(earlier, target)
+        held_out = of_target[labelled.rows] if decision.held_out is None else classes[decision.held_out.cpu()]
+        right = torch.stack([before[labelled.rows], held_out]) == labelled.classes
+        forgets = earlier is not None and earlier.correction.numel() and earlier.labels > len(held_out)
+        if forgets and decision.outcome not in UNDECIDED and not is_clearly_better(right[1], right[0]):
+            decision = Decision(Outcome.LABELS_MISSING)
 
         if earlier is not None and decision.outcome in UNDECIDED:
             new = AdaptedHead().to(target.device)
             new.load_state_dict(earlier.state_dict())
         else:
             new = _assemble(old, decision, classes, target.device)
-        before = of_target if earlier is None else _answers(earlier, target)
-        _report(new, decision, classes, labelled, before, _answers(new, target))
+        _report(new, decision, right, before, _answers(new, target))
     new._store_columns(column_keys(target_features))
     new._replace_keys(head.state_dict() if isinstance(head, nn.Module) else ())
     if decision.outcome in (*UNDECIDED, Outcome.WRONG_SHARES):
@@ -173,9 +175,8 @@ def _answers(head: AdaptedHead, rows: Tensor) -> Tensor:
     return best_classes(head._scorer(rows), rows, len(head.class_ids)).cpu()
 
 
-def _report(
-    new: AdaptedHead, decision: Decision, classes: Tensor, labelled: Labelled, before: Tensor, after: Tensor
-) -> None:
+def _report(new: AdaptedHead, decision: Decision, right: Tensor, before: Tensor, after: Tensor) -> None:
+    """`right` says for each labelled row whether the head that was passed, and the new one, got it right."""
     new._store(
         new.origin.device,
         outcome=after.new_tensor(int(decision.outcome)),
@@ -183,11 +184,9 @@ def _report(
         counts=after.bincount(minlength=len(new.class_ids)),
         changed=(after != before).sum(),
     )
-    if len(labelled.rows) and decision.outcome not in UNDECIDED:
-        answers = after[labelled.rows] if decision.held_out is None else classes[decision.held_out.cpu()]
-        right = (torch.stack([before[labelled.rows], answers]) == labelled.classes).sum(1)
-        right = right if decision.representative else right[:0]
-        new._store(new.origin.device, labels=after.new_tensor(len(answers)), right=right)
+    if right.numel() and decision.outcome not in UNDECIDED:
+        counts = (right if decision.representative else right[:0]).sum(1)
+        new._store(new.origin.device, labels=after.new_tensor(right.shape[1]), right=counts)
 
 
 def _check_features(named: dict[str, Tensor], head: LinearHead) -> None:

@@ -13,10 +13,14 @@ def familiarity(old_scores: Tensor) -> Tensor:
     return (old_scores.logsumexp(1) - old_scores.mean(1))[:, None]
 
 
-def scale_from_agreement(logits: Tensor, old_scores: Tensor) -> float:
-    """The factor under which the mean confidence is the geometric mean of both heads' belief in the new answers."""
-    answers = logits.argmax(1, keepdim=True)
-    wanted = (probabilities_(logits.clone()) * probabilities_(old_scores.clone())).gather(1, answers).sqrt().mean()
+def scale_from_agreement(logits: Tensor, old_scores: Tensor, doubt: Tensor) -> float:
+    """The factor under which the mean confidence is a geometric mean of both heads' belief in the new answers.
+
+    The new head's belief counts half, and less by the `doubt` that few rows per class leave.
+    """
+    answers, weight = logits.argmax(1, keepdim=True), (1 - doubt) / 2
+    new, old = (probabilities_(each.clone()).gather(1, answers) for each in (logits, old_scores))
+    wanted = (new**weight * old ** (1 - weight)).mean()
     return _root(lambda scale: probabilities_(scale * logits).amax(1).mean() - wanted)
 
 

@@ -39,20 +39,24 @@ def decide(
         labelled = replace(labelled, representative=are_representative(labelled, target, space))
         if shift.found and lean > constants.LEAN and not labelled.representative:
             return Decision(Outcome.ONE_CLASS, shift.size)
-        found = _adapted(Realignment(space, target, source.score_scale, shares, lean), target, labelled)
+        found = _adapted(Realignment(space, target, source.score_scale, shares, lean), target, labelled, space.doubt)
         if not shift.found and found.held_out is not None:
             right = int((labelled.classes == found.held_out).sum())
             is_better = labelled.representative and Accuracy.of(right, count).low > was_right.sum() / count
             found = replace(found, outcome=Outcome.BETTER_WITH_LABELS) if is_better else None
     found = found or _reweighted(source, source_shares, target, shares, labelled)
 
-    if found.held_out is not None:
-        changes = (found.held_out == labelled.classes).float() - was_right.float()
-        if changes.sum() < -changes.norm():  # by more than a standard error
-            found = Decision(Outcome.WORSE_WITH_LABELS)
+    if found.held_out is not None and is_clearly_better(was_right, found.held_out == labelled.classes):
+        found = Decision(Outcome.WORSE_WITH_LABELS)
     if count and labelled.representative and found.familiarity is None:
         found = _recalibrated(found, target.scores[labelled.rows], labelled.classes)
     return replace(found, shift=shift.size, representative=labelled.representative)
+
+
+def is_clearly_better(right: Tensor, other_right: Tensor) -> bool:
+    """Whether one head is right on more of the same rows than another, by over a standard error."""
+    changes = right.float() - other_right.float()
+    return bool(changes.sum() > changes.norm())
 
 
 def _recalibrated(found: Decision, scores: Tensor, classes: Tensor) -> Decision:
@@ -80,7 +84,7 @@ def _reweighted(
     return Decision(outcome, correction=correction, held_out=(target.scores[labelled.rows] + bias).argmax(1))
 
 
-def _adapted(model: Realignment, target: Sample, labelled: Labelled) -> Decision:
+def _adapted(model: Realignment, target: Sample, labelled: Labelled, doubt: Tensor) -> Decision:
     correction, some = model.fit(labelled), target[:_CALIBRATED_ROWS]
     typical = familiarity(some.scores).mean()
     held_out = target.scores[labelled.rows]
@@ -91,5 +95,5 @@ def _adapted(model: Realignment, target: Sample, labelled: Labelled) -> Decision
     if labelled.representative:
         scale = (scale_from_labels(held_out, labelled.classes) / constants.TEMPERATURE) ** 0.5  # few labels are noisy
     else:
-        scale = scale_from_agreement(correction(some) * familiarity(some.scores) / typical, some.scores)
+        scale = scale_from_agreement(correction(some) * familiarity(some.scores) / typical, some.scores, doubt)
     return Decision(Outcome.SHIFT, correction=correction * scale, familiarity=typical, held_out=held_out.argmax(1))

@@ -8,9 +8,12 @@ classes, and the model minimises
 
 - π is the class mix. It is estimated, unless the user knows it.
 - The source's classes reappear drawn together by a contrast c and moved by an offset δ, with noise σ.
+- A shift also moves each class in a way of its own, which only the target's rows show. So without labels, σ is kept so
+  large that this term gives the right class at most (LEAD + LEAD_IN_DOUBT d) log(classes) over the average class.
+  d is the share of the class means' spread that is sampling noise.
 - v is a ridge regression of q on the rows, so rows that are alike come to agree.
-- e is the other evidence. Without labels it is 2d times the old head's log-probabilities, where d is the share of the
-  class means' spread that is sampling noise, and the two terms before it count 1 - d times.
+- e is the other evidence. Without labels it is 2d times the old head's log-probabilities, and the two terms before
+  it count 1 - d times.
 - With labels, e is t times the logits that it would give without them, plus PULL times a ridge regression of what t
   times their probabilities miss of the labels. t is the square of their accuracy on the labelled rows, raised towards 1
   by the share of rows whose class has no label.
@@ -18,6 +21,7 @@ classes, and the model minimises
 Each round solves for π, c, δ, σ and v, and then for q. Labelled rows keep their class. The result is linear in z.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,10 +33,11 @@ from uniform_prior.features.rows import probabilities_
 from uniform_prior.transfer.domains import Sample, Space, inverse_root
 
 PULL = 24.0  # the weight of the target's own rows and labels, against the source's classes
+LEAD, LEAD_IN_DOUBT = 2.0, 20.0  # the fewer the rows, the less they can stand in for the source
 LABEL_RIDGE = 0.1
 NEIGHBOURS = 3  # of each target row, whose differences from it count as noise
 SLACK = 4.0  # in rows. A class whose known share is this small gets it only half-way
-TEMPERATURE = 4.0  # at which the logits are about calibrated, where there are labels
+TEMPERATURE = 3.5  # at which the logits are about calibrated, where there are labels
 MOVED = 0.75  # the share of rows that must have moved one way, for a shift
 LEAN = 0.42  # beyond it, a shifted target cannot be told from a single class
 STANDARD_ERRORS = 2.5  # beyond which a difference is not due to chance
@@ -104,14 +109,14 @@ class Realignment:
         rows, logits, (scale, weight, bias) = self._space.rows, self._logits(start), evidence
         if self._shares is not None:
             logits += (prior := _balanced(logits, self._shares, self._shares.clamp(min=1e-30).log()))
-        for index in range(ROUNDS):
-            # The pull grows, so that the source's classes speak before the rows settle on their first answers.
-            pull = (1 - self._space.doubt) * PULL * ((index + 1) / ROUNDS) ** 0.5
+        pull = (1 - self._space.doubt) * PULL
+        lead = (LEAD + LEAD_IN_DOUBT * self._space.doubt) * math.log(len(bias)) if labelled is None else math.inf
+        for _ in range(ROUNDS):
             beliefs = probabilities_(logits)
             if labelled is not None:
                 beliefs[labelled.rows] = one_hot(labelled.classes, len(bias)).to(beliefs)
             mix, sums = beliefs.mean(0), rows.T @ beliefs
-            of_source, offsets = self._source_classes(mix, sums)
+            of_source, offsets = self._source_classes(mix, sums, lead)
             votes = pull * self._root @ (self._root.T @ sums)
             # A row must not vote for itself. Leaving it out of the regression takes only its leverage.
             logits = beliefs.sub_(mix).mul_(-pull * self._leverage).addmm_(rows, votes).div_(1 - self._leverage)
@@ -120,7 +125,7 @@ class Realignment:
             logits += prior
         return _Term(scale, of_source + votes + weight, offsets + bias + prior)
 
-    def _source_classes(self, mix: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+    def _source_classes(self, mix: Tensor, sums: Tensor, lead: Tensor | float) -> tuple[Tensor, Tensor]:
         """The weight and bias of -|z - c m - δ|² / 2σ². Only directions that part the classes count for c and σ."""
         space = self._space
         means = space.means - mix @ space.means  # δ is where this mix puts the mean row
@@ -130,7 +135,9 @@ class Realignment:
         contrast = (covariance / spread).clamp(0, 1)
         noise = (space.variance - 2 * contrast * covariance + contrast**2 * spread).clamp(min=1e-3 * spread)
         slope = (1 - space.doubt) * contrast * space.between.trace() / noise
-        return slope * means.T, -slope * contrast * means.square().sum(1) / 2
+        squares = contrast * means.square().sum(1)
+        slope = slope.minimum(lead / (mix @ squares))
+        return slope * means.T, -slope * squares / 2
 
     def _evidence(self, labelled: Labelled) -> _Term:
         scores = self._logits(self._without_labels, labelled.rows)

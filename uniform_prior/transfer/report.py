@@ -54,8 +54,8 @@ WORDS = {
     Outcome.WORSE_WITH_LABELS: ("unchanged", "The target differs, but a new head did worse on the labelled rows."),
     Outcome.LABELS_MISSING: (
         "unchanged",
-        "It has learnt from labels, which it would forget if it were adapted without any. Pass labels again, or adapt "
-        "the original head.",
+        "It has learnt from more labels than you gave, and would forget them for no clear gain. Pass the earlier "
+        "samples and labels along with the new ones, or adapt the original head.",
     ),
 }
 
