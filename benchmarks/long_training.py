@@ -11,7 +11,7 @@ from common.dml import backbones
 from common.dml.settings import BASELINE, CONTROL, LOSS_REVISIONS, REGULARIZED, VARIANTS
 from common.dml.table import CPU, PAPER, SMOKE
 from common.dml.training import train_and_score
-from common.gain_curves import plot_gain_curves
+from common.gain_curves import plot_gain_curves, window
 from common.harness import Benchmark, Cell, Options, Run, main
 from common.harness.options import checked
 from common.optional_data import present
@@ -107,6 +107,7 @@ BENCHMARK = with_weight_flag(
         metrics={"score": "Recall@1 on CUB, or accuracy on the digits (%)"},
         add_arguments=add_arguments,
         plot=plot_gain_curves,
+        summary=window,
         phrases={BASELINE: "the plain model", CONTROL: CONTROL, PAPERS_SETTING: PAPERS_SETTING, RECIPE: RECIPE},
         captions={
             "": "Two plots for each experiment, against the number of discriminator updates: each variant's test "

@@ -1,10 +1,13 @@
 """The plot and the summary of long_training.py: test scores against the number of discriminator updates."""
 
+from collections.abc import Callable, Mapping
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from common.harness import Results, Row
+from common.harness.claims import MIN_SEEDS
 from common.harness.intervals import Estimate
 from common.harness.plots import drawing
 from uniform_prior import Adversarial
@@ -25,6 +28,32 @@ def _updates(results: Results, row: Row) -> list[int]:
     slow = any(other.settings.get("authors_recipe") for other in results.rows if other.cell == row.cell)
     steps = next(iter(row.curves("test").values()))[:, 0]
     return np.ceil(steps / (Adversarial.for_metric_learning().update_every if slow else 1)).astype(int).tolist()
+
+
+def window(results: Results) -> str:
+    """For `Benchmark.summary`: whether a gain on CUB comes before the harm, and when each is clear."""
+    rows = [row for row in results.rows if "CUB" in row.cell and row.settings["uniformity"]]
+    curves = [(row, curve) for row in rows if (curve := gain_curve(results, row))]
+    if not curves or any(curve[0].count < MIN_SEEDS for _, curve in curves):
+        return ""
+    ahead = any(clear_at(curve, lambda low, _: low > 0) for _, curve in curves)
+    sentences = [f"the adversarial regularizer had {'a' if ahead else 'no'} window of clear gain in Recall@1 on CUB"]
+    for row, curve in curves:
+        best = max(list(curve)[1:], key=lambda updates: curve[updates].mean)
+        behind = clear_at(curve, lambda _, high: high < 0)
+        sentences.append(
+            f'In "{row.cell}", {results.benchmark.phrase(row.variant)} did best against the plain model after '
+            f"{best:,} discriminator updates, with {curve[best]:+.1f} points, and "
+            + (f"was first clearly behind after {behind[0]:,}" if behind else "never fell clearly behind")
+        )
+        if gain := curve.get(AUTHORS_UPDATES):
+            sentences.append(f"At the authors' length of {AUTHORS_UPDATES:,} updates, the difference was {gain:+.1f}")
+    return ". ".join(sentences)
+
+
+def clear_at(curve: Mapping[int, Estimate], holds: Callable[[float, float], bool]) -> list[int]:
+    """Where it holds of the interval and of the next one: among twenty, one may well miss zero by chance."""
+    return [at for at, after in pairwise(curve) if holds(*curve[at].interval) and holds(*curve[after].interval)]
 
 
 def plot_gain_curves(results: Results) -> Path:
