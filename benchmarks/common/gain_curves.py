@@ -43,7 +43,7 @@ def window(results: Results) -> str:
         behind = clear_at(curve, lambda _, high: high < 0)
         sentences.append(
             f'In "{row.cell}", {results.benchmark.phrase(row.variant)} did best against the plain model after '
-            f"{best:,} discriminator updates, with {curve[best]:+.1f} points, and "
+            f"{best:,} discriminator updates, with {curve[best]:+.2f} points, and "
             + (f"was first clearly behind after {behind[0]:,}" if behind else "never fell clearly behind")
         )
         if gain := curve.get(AUTHORS_UPDATES):

@@ -42,6 +42,9 @@ class Adversarial(Divergence):
     second optimizer. Its pull never ends, so in a long run it can wreck pretrained features. The method is from
     *Uniform Priors for Data-Efficient Transfer*, whose weight of 0.1 is the regularizer's default.
 
+    In our long metric-learning runs on birds, at the default `lr`, the harm began after 400 to 500 updates of the
+    discriminator, and no gain came before it. Validate often from the start, and keep the best checkpoint.
+
     `stats()` reports `discriminator_loss` and `discriminator_accuracy`. An accuracy of 1 is normal after a ReLU, whose
     outputs cannot match the default prior. The discriminator skips any batch that would make its weights non-finite.
 
@@ -94,7 +97,9 @@ class Adversarial(Divergence):
 
     @classmethod
     def for_metric_learning(cls, *, chunk: int = 128) -> "Adversarial":
-        """The recipe in the authors' later code, for long runs on a pretrained network. Its recommended weight is 0.2.
+        """The recipe in the authors' later code, for a pretrained network. Its recommended weight is 0.2.
+
+        It updates the discriminator only every tenth step, which delays the harm of a long run but does not prevent it.
 
         Args:
             chunk: The width of the pieces that the discriminator sees. It must divide the width of the features.
