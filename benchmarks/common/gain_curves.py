@@ -8,7 +8,7 @@ import numpy as np
 
 from common.harness import Results, Row
 from common.harness.claims import MIN_SEEDS
-from common.harness.intervals import Estimate
+from common.harness.intervals import Estimate, paired_estimate
 from common.harness.plots import drawing
 from uniform_prior import Adversarial
 
@@ -20,7 +20,8 @@ def gain_curve(results: Results, row: Row) -> dict[int, Estimate]:
     baseline = results.row(row.cell, row.baseline)
     ours, theirs = row.curves("test"), baseline.curves("test") if baseline else {}
     gains = np.array([ours[seed][:, 1] - theirs[seed][:, 1] for seed in sorted(ours.keys() & theirs.keys())])
-    return dict(zip(_updates(results, row), map(Estimate.of, gains.T.tolist()), strict=True)) if len(gains) else {}
+    estimates = [paired_estimate(column, [0.0] * len(column)) for column in gains.T.tolist()]
+    return dict(zip(_updates(results, row), estimates, strict=True)) if estimates else {}
 
 
 def _updates(results: Results, row: Row) -> list[int]:
@@ -43,7 +44,7 @@ def window(results: Results) -> str:
         behind = clear_at(curve, lambda _, high: high < 0)
         sentences.append(
             f'In "{row.cell}", {results.benchmark.phrase(row.variant)} did best against the plain model after '
-            f"{best:,} discriminator updates, with {curve[best]:+.2f} points, and "
+            f"{best:,} discriminator updates, with {curve[best]:+.1f} points, and "
             + (f"was first clearly behind after {behind[0]:,}" if behind else "never fell clearly behind")
         )
         if gain := curve.get(AUTHORS_UPDATES):
