@@ -104,7 +104,7 @@ def _departures(settings: Settings, protocol: Settings) -> str:
     pairs = {note: (getattr(settings, name), getattr(protocol, name)) for name, note in notes.items()}
     shrunk = [note.format(*pair) for note, pair in pairs.items() if pair[0] != pair[1]]
     held_out = ["validation classes held out"] if settings.splits != "paper" else []
-    return "; ".join([*shrunk, *held_out, "the search has the repairs of docs/divergent-search.md"])
+    return "; ".join([*shrunk, *held_out, "the search has balanced labels and a random head"])
 
 
 def run(run: Run[Settings]) -> dict[str, float]:

@@ -73,3 +73,10 @@ def test_a_model_that_ignores_its_input_is_named():
     nn.init.zeros_(model[0].weight)
     with pytest.raises(RuntimeError, match="depends on its input"):
         DivergentTaskSampler(images(), model)[0]
+
+
+@pytest.mark.parametrize("option", ["teacher_lr", "index_lr", "robustness_lr", "dropout"])
+def test_an_option_of_the_steps_warns_without_them(option):
+    with pytest.warns(UserWarning, match=f"{option} can have no effect") as caught:
+        [DivergentSearch(**{option: 0.1}, steps=steps) for steps in (0, 1)]
+    assert [warning.filename for warning in caught] == [__file__]

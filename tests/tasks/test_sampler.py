@@ -227,7 +227,7 @@ def test_the_smallest_possible_data_set_is_enough():
         ({"data": [torch.zeros(1, 6, 6 + i % 2) for i in range(20)]}, ValueError, "resizes"),
         ({"data": images() / 0}, ValueError, "NaN or infinity"),
         ({"data": images().movedim(1, -1)}, ValueError, "channels come first"),
-        ({"data": torch.ones(50, 1, 6, 6)}, RuntimeError, "no task in 30 attempts.*images differed"),
+        ({"data": torch.ones(50, 1, 6, 6)}, RuntimeError, "no task in 30 attempts.*fewer distinct images"),
         ({"model": classifier(10)}, ValueError, "head of width 10, but ways is 3"),
         ({"model": nn.Flatten()}, ValueError, "no parameters"),
         ({"model": nn.Sequential(nn.Flatten(), nn.LSTM(36, 3))}, TypeError, "returned a tuple"),

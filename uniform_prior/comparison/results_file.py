@@ -73,7 +73,7 @@ class ResultsFile:
         except json.JSONDecodeError as error:
             if line[:2] in ("{", '{"') and error.msg != "Extra data":  # which follows a whole record
                 return None
-        raise ValueError(f"Line {number} of {self.path} is not a result. Mend or delete it, or choose another file.")
+        raise ValueError(f"Line {number} of {self.path} is not a result. Fix or delete it, or choose another file.")
 
 
 def _plain(value: Any) -> Any:

@@ -48,4 +48,4 @@ def _run_in(record: dict[str, Any], *, place: str) -> Run:
             return Run(record["name"], record["seed"], record["setting"], metrics)
     except (AttributeError, KeyError, TypeError, ValueError):
         pass
-    raise ValueError(f"{place} needs a name, a seed, a setting and numbers as metrics. Mend or delete that line.")
+    raise ValueError(f"{place} needs a name, a seed, a setting and numbers as metrics. Fix or delete that line.")

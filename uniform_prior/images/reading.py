@@ -49,7 +49,7 @@ class ImageSource:
         finite = images.isfinite().reshape(len(images), -1).all(1)
         if not finite.all():
             position = positions[finite.tolist().index(False)]
-            raise ValueError(f"Image {position} of the data set holds NaN or infinity. Mend it or its transform.")
+            raise ValueError(f"Image {position} of the data set holds NaN or infinity. Fix it or its transform.")
         return images
 
     def batches(self, positions: Sequence[int], size: int) -> Iterator[Tensor]:

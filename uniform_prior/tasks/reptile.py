@@ -42,7 +42,7 @@ class Reptile:
         step_size: How far the model moves towards the learners' mean.
         total_steps: If given, the step size falls linearly to 0 over this many meta-steps.
         regularizer: Its `regularizer()` is added to each inner loss, such as a `UniformityRegularizer` on a layer.
-        seed: Of the order in which learners see their images.
+        seed: The seed of the order in which learners see their images.
 
     Examples:
         >>> import torch

@@ -50,11 +50,11 @@ class DivergentTaskSampler(Dataset[Episode]):
         model: The live model, which is never changed: a classifier with a `ways`-wide linear head, or an encoder.
             It may be None for a strategy that does not read it.
         ways: Classes in a task.
-        shots: Support images a class. None puts all `pool_size` images in the support set, as the paper does.
-        test_shots: Query images a class. With 0, or with `shots=None`, tasks have no `"test"`.
+        shots: Support images per class. None puts all `pool_size` images in the support set, as the paper does.
+        test_shots: Query images per class. With 0, or with `shots=None`, tasks have no `"test"`.
         num_tasks: Tasks in an epoch, on each rank.
         strategy: How images get their labels. The default is `DivergentSearch()`.
-        seed: Of every random choice.
+        seed: The seed of every random choice.
         pool_size: Images that one search looks at. The default is twice the episode's and at least 40, or 90 with
             `shots=None`, as far as the data set has them.
         encoder: Whether the model's output is features even though it ends in a linear layer.
@@ -151,7 +151,7 @@ class DivergentTaskSampler(Dataset[Episode]):
 
     @property
     def shots(self) -> int | None:
-        """The support images of a class, or None if all `pool_size` images form the support set."""
+        """The support images per class, or None if all `pool_size` images form the support set."""
         return self._shots
 
     @property

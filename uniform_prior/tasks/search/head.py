@@ -31,7 +31,10 @@ def find_head(model: nn.Module, images: Tensor, *, ways: int, encoder: bool) -> 
 
 def require_finite(output: Tensor) -> None:
     if not output.isfinite().all():
-        raise ValueError("The model returns NaN or infinity: its training has diverged. Resume with a lower rate.")
+        raise ValueError(
+            "The model returns NaN or infinity: its training has diverged. Resume with a lower learning rate, and do "
+            "not train weights in float16."
+        )
 
 
 def _trace(model: nn.Module, images: Tensor) -> tuple[object, nn.Linear | None, Tensor]:

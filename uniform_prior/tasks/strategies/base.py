@@ -20,7 +20,7 @@ class Task:
 
     Args:
         images: One tensor, (images, ...).
-        labels: One integer an image, from 0 to `ways - 1`.
+        labels: One integer per image, from 0 to `ways - 1`.
         value: The weight that `Reptile` gives this task. It must be above 0.
 
     Examples:

@@ -1,5 +1,6 @@
 """Divergent Search (Tan and Kainz, 2020): which of its results become tasks."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,10 +28,11 @@ _WORTHLESS = Rejection(
     "That is common without batch norm. Pass robustness_lr=1e-2, a larger pool_size, or quality=False.",
 )
 _COLLAPSED = Rejection(
-    "the teacher gave a class too few images", "Pass balanced=True, or take the whole batch with shots=None."
+    "the teacher gave a class too few images", "Give the sampler shots=None, or use DivergentSearch(balanced=True)."
 )
-_ALIKE = Rejection("fewer images differed than there are classes", "Check the data set and its transform.")
+_ALIKE = Rejection("the pool had fewer distinct images than classes", "Check the data set and its transform.")
 _DIVERGED = Rejection("the teacher's output became NaN", "Lower teacher_lr.")
+_STEP_OPTIONS = ("teacher_lr", "index_lr", "robustness_lr", "dropout")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +85,10 @@ class DivergentSearch(SearchSettings, Strategy):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(is_count(self.attempts), "attempts", self.attempts, "a positive integer")
+        idle = [name for name in _STEP_OPTIONS if getattr(self, name) != getattr(SearchSettings, name)]
+        if idle and not self.steps:
+            message = f"Without search steps, {' and '.join(idle)} can have no effect. Pass steps=20, as in the paper."
+            warnings.warn(message, stacklevel=3)
 
     @classmethod
     def literal(cls, *, quality: bool = True) -> "DivergentSearch":
