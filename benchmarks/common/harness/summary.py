@@ -105,12 +105,13 @@ def _answer(results: Results, asked: Sequence[Finding], table: Sequence[Finding]
     gain = mean_of([finding.difference for finding in asked if finding.difference])
     paper_gain = _mean([finding.paper_gain for finding in asked])
     paper_score = _mean([benchmark.paper_figure(finding.claim.cell, claim.variant, metric) for finding in asked])
-    ours = f"Our runs scored {fmean(row.estimate(metric).mean for row in rows):.1f}, a difference of {gain:+.1f}"
-    ours += " from the baseline" + f" on average over {len(asked)} settings" * (len(asked) > 1) + "."
+    ours = f"Our runs scored {fmean(row.estimate(metric).mean for row in rows):.1f}"
+    ours += f" on average over {len(asked)} settings" * (len(asked) > 1)
+    ours += f", and differed from the baseline by {gain:+.1f}."
     paper = "Our copy of the paper lacks this score."
     if paper_score is not None:
         paper = f"The paper reports {paper_score:{'.1f' if len(asked) > 1 else 'g'}}"
-        paper += "." if paper_gain is None else f", a difference of {paper_gain:+.1f}."
+        paper += "." if paper_gain is None else f" and a difference of {paper_gain:+.1f}."
 
     # The verdict says what these runs show. Whether they had converged is said apart.
     _, reason = claims.judge(

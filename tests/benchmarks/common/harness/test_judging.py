@@ -117,8 +117,8 @@ def test_the_mean_of_settings_keeps_every_seed_and_has_welchs_interval():
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({}, "Yes, in small runs. Our runs scored 2.3, a difference of +0.3 [+0.1, +0.5] from the baseline."),
-        ({}, "The paper reports 0.5, a difference of +0.2."),
+        ({}, "Yes, in small runs. Our runs scored 2.3, and differed from the baseline by +0.3 [+0.1, +0.5]."),
+        ({}, "The paper reports 0.5 and a difference of +0.2."),
         ({"decay": (1.1, 2.11, 3.12)}, "Yes, in small runs, but by less than in the paper."),
         ({"decay": (0.99, 2.0, 3.01)}, "Not in small runs: there was no clear gain."),
         ({"decay": (0.5, 1.6, 2.5)}, "Not in small runs: the score got worse."),
