@@ -103,3 +103,11 @@ def test_the_manual_stays_short_enough_to_read():
     generated = ("results", "results.md", "reference")
     written = [page for page in PAGES if not any(page.is_relative_to(ROOT / "docs" / name) for name in generated)]
     assert sum(len(page.read_text(encoding="utf-8").split()) for page in written) <= 22_000
+
+
+def test_the_gains_under_what_to_use_when_are_those_of_the_results():
+    section = (ROOT / "README.md").read_text(encoding="utf-8").split("## What to use when")[1].split("\n## ")[0]
+    gains = re.findall(r"\+\d+\.\d", re.sub(r"\[.*?\]", "", section))  # a linked figure has a page of its own
+    results = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    assert len(gains) > 5
+    assert [gain for gain in gains if f"{gain} [" not in results] == []
