@@ -18,7 +18,7 @@ from common.divergent.methods import meta_batches, strategy_of
 from common.divergent.models import placed, reptile_network
 from common.divergent.prototypes import Prototypes
 from common.divergent.settings import META_BATCH, MINI_IMAGENET, OMNIGLOT, PROTOCOLS, Settings
-from common.divergent.watching import Counted, likeness
+from common.divergent.watching import Counted, likeness, stability
 from common.harness import Benchmark, Cell, Options, Results, Run, main
 from common.harness.jobs import added_setting
 from common.harness.stopwatch import Stopwatch
@@ -59,8 +59,8 @@ ABLATION: dict[str, dict[str, Any]] = {
     "no shifts": AS_DEFAULT | {"views": 1},
     "no whitening": AS_DEFAULT | {"whiten": False},
     "no anchors": AS_DEFAULT | {"anchors": False},
-    "default, 5 steps": AS_DEFAULT | {"search_steps": 5},
-    "default, regularized": DEFAULT | {"regularized": True},
+    "with 5 steps": AS_DEFAULT | {"search_steps": 5},
+    "with the regularizer": DEFAULT | {"regularized": True},
 }
 PROTOTYPICAL = {name: VARIANTS[name] for name in ("random labels", "random initialization", "default")}
 SCALES: dict[str, dict[str, int]] = {
@@ -130,8 +130,12 @@ def run(run: Run[LongSettings]) -> dict[str, float]:
         """The tasks that it inspects are the run's first, searched anew with the model as it is now."""
         strategy.rejected.clear()
         sample = [batch_of(index)["train"] for index in range(1 if run.dry_run else min(steps, 4))]
-        tasks = {"likeness": mean(likeness(*each) for each in sample), "rejected": mean(strategy.rejected)}
-        return scores(splits.curve, settings.curve_tasks) | tasks | {"seconds": watch.seconds}
+        return scores(splits.curve, settings.curve_tasks) | {
+            "likeness": mean(likeness(*each) for each in sample),
+            "rejected": mean(strategy.rejected),
+            "stability": stability(encoder, splits.curve[:, :5].flatten(0, 1).to(run.device) / 255),
+            "seconds": watch.seconds,
+        }
 
     def step(index: int) -> Tensor:
         with watch:
@@ -187,7 +191,7 @@ BENCHMARK = Benchmark(
     phrases={"default": "the default search", "search": "the paper's search", "random labels": "random labels"},
     captions={
         "": "Curves of 5-shot accuracy on validation classes against the number of tasks, one for each strategy",
-        "causes": "Accuracy, effective rank, likeness of successive tasks and rejected tasks along one run, for "
+        "causes": "Curves of accuracy, stability under a shift, rank, likeness of tasks and rejected tasks, for "
         "random labels, five steps of the paper's search, and the default",
     },
     seeds={"smoke": 1, "cpu": 5, "paper": 5},

@@ -4,7 +4,7 @@ import torch
 import divergent_long
 import small_data
 from benchmark_runs import first_weights, smoke
-from common.divergent.watching import likeness
+from common.divergent.watching import likeness, stability
 
 
 def test_variants_start_alike_learn_differently_and_are_timed(tmp_path):
@@ -33,3 +33,9 @@ def test_likeness_is_that_of_the_classes_directions():
     labels, classes = torch.arange(5).repeat(2, 1), torch.eye(10).view(2, 5, 10)
     assert likeness(classes, labels) == 0
     assert likeness(classes[[0, 0]], labels) == pytest.approx((5 + 20 / 16) / 25)
+
+
+def test_features_that_ignore_position_are_stable_and_pixels_of_noise_are_not():
+    noise = torch.randn(200, 4, 8, 8)
+    assert stability(lambda images: images.mean((2, 3)), noise) == pytest.approx(1)
+    assert stability(torch.nn.Flatten(), noise) == pytest.approx(0, abs=0.02)

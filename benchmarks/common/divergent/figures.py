@@ -20,6 +20,7 @@ EXAMPLE_TASKS, SHOTS, QUERIES = 2, 5, 10
 SHOWN = ("supervised", "UMTRA, low augmentation", "search")
 _CAUSES = {
     "5-shot": "5-shot accuracy (%)",
+    "stability": "Stability under a shift",
     "rank": "Effective rank of the features",
     "likeness": "Likeness of successive tasks",
     "rejected": "Fraction of tasks rejected",
@@ -59,8 +60,8 @@ def plot_long_curves(results: Results) -> Path:
 def draw_causes(results: Results, *, variants: Container[str]) -> None:
     if not (rows := [row for row in results.rows if _is_ablation(row) and row.variant in variants]):
         return
-    with drawing(results, (8, 6), "causes", title="Along one run, on Omniglot's validation classes") as figure:
-        for axes, (curve, label) in zip(figure.subplots(2, 2).flat, _CAUSES.items(), strict=True):
+    with drawing(results, (6, 12), "causes", title="Omniglot's validation classes") as figure:
+        for axes, (curve, label) in zip(figure.subplots(len(_CAUSES)), _CAUSES.items(), strict=True):
             for row in rows:
                 draw_curve(axes, *_curve(row, curve), row.variant)
             axes.set(xlabel="Pre-training tasks", ylabel=label)

@@ -1,10 +1,10 @@
-"""What becomes of the tasks along a run: how alike they grow, and how many the search rejects."""
+"""What to watch along a run: how alike the tasks grow, how many are rejected, and how much position matters."""
 
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch import Tensor, nn
+from torch.nn.functional import cosine_similarity, normalize, one_hot
 
 from common.divergent.settings import WAYS
 from uniform_prior.tasks import Rejection, Request, Strategy, Task
@@ -16,6 +16,13 @@ def likeness(images: Tensor, labels: Tensor) -> float:
     means = (members / members.sum(1, keepdim=True).clamp(min=1)).mT @ images.flatten(2)
     directions = normalize(means - means.mean(1, keepdim=True), dim=2)
     return float((directions[1:] @ directions[:-1].mT).square().mean())
+
+
+@torch.no_grad()
+def stability(encoder: nn.Module, images: Tensor) -> float:
+    """The mean cosine between the centred features of an image and of that image one pixel further down and right."""
+    plain, moved = (encoder(each) for each in (images, images.roll((1, 1), (2, 3))))
+    return float(cosine_similarity(plain - plain.mean(0), moved - moved.mean(0)).mean())
 
 
 class Counted(Strategy):
