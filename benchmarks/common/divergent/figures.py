@@ -62,7 +62,7 @@ def draw_causes(results: Results, *, variants: Container[str]) -> None:
         return
     with drawing(results, (6, 12), "causes", title="Omniglot's validation classes") as figure:
         for axes, (curve, label) in zip(figure.subplots(len(_CAUSES)), _CAUSES.items(), strict=True):
-            for row in rows:
+            for row in (row for row in rows if row.curves(curve)):
                 draw_curve(axes, *_curve(row, curve), row.variant)
             axes.set(xlabel="Pre-training tasks", ylabel=label)
         figure.axes[0].legend(frameon=False, fontsize=8)

@@ -1,7 +1,7 @@
 """The teacher's head start in the default search, which is ours and not the paper's.
 
-A random head splits images along the model's strongest directions. Learning such tasks strengthens those directions, so
-the tasks grow ever more alike. Here each class gathers around one image, by a likeness in which no direction dominates.
+A random head splits images along the model's strongest directions, and learning such tasks only strengthens those.
+Here each class gathers around one image, by a similarity in which no direction dominates.
 """
 
 import math

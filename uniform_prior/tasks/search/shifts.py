@@ -1,4 +1,7 @@
-"""Small shifts, over which the teacher's features are averaged so that its labels ignore an image's exact position."""
+"""Small shifts, over which the teacher's features are averaged.
+
+Without them its labels hinge on an image's exact position. The model learns that, and passes it on to the next teacher.
+"""
 
 import torch
 from torch import Tensor
