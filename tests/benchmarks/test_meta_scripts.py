@@ -68,7 +68,7 @@ def test_a_missing_set_leaves_out_only_its_own_cells(script, kept, tmp_path, cap
     def listed(*sets):
         main(script.BENCHMARK, ["--list", "--scale", "smoke", "--data", str(small_data.write(tmp_path, *sets))])
 
-    with pytest.raises(SystemExit, match="No cell has its data"):
+    with pytest.raises(SystemExit, match="No experiment has its data"):
         listed("usps")
     capsys.readouterr()
     listed("omniglot")
@@ -100,7 +100,7 @@ def test_every_urt_configuration_takes_a_step(folder, scale):
 
 def test_urt_says_where_meta_dataset_belongs_and_finds_it_there(tmp_path, capsys):
     flags = ["--list", "--scale", "paper", "--data", str(tmp_path)]
-    with pytest.raises(SystemExit, match="No cell has its data"):
+    with pytest.raises(SystemExit, match="No experiment has its data"):
         main(meta_urt.BENCHMARK, flags)
     assert "meta_dataset/ under --data, as ilsvrc_2012" in " ".join(capsys.readouterr().err.split())
     write_meta_dataset(tmp_path)

@@ -116,7 +116,7 @@ class Report:
         shift = "not measured" if math.isnan(self.shift) else f"{self.shift:.2f}"
         return (
             f"The head is {self.action}. {self.reason}\n"
-            f"Shift: {shift}\nClass shares: {mix}\nPredictions changed: {self.changed:.1%}"
+            f"Shift: {shift}\nClass proportions: {mix}\nPredictions changed: {self.changed:.1%}"
             f"{self._accuracies()}{self._advice()}"
         )
 

@@ -47,7 +47,7 @@ norm on the same features for 15 epochs.""",
     "Divergent search": (
         ["search"],
         """\
-This is the search of the Omniglot benchmark. "Plain" is
+This is the paper's search as the Omniglot benchmark runs it, and one row times the default instead. "Plain" is
 [the same search in ordinary PyTorch](../../benchmarks/common/speed/search_plain.py). A GPU searches a whole meta-batch
 at once, whereas a CPU is faster with one task at a time.""",
     ),
