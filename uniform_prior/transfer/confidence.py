@@ -10,7 +10,7 @@ from uniform_prior.features.rows import probabilities_
 
 def familiarity(old_scores: Tensor) -> Tensor:
     """A factor for each row's logits: the old head's energy score, which is low for classes that it never saw."""
-    return (old_scores.logsumexp(1) - old_scores.mean(1))[:, None]
+    return old_scores.logsumexp(1, keepdim=True) - old_scores.mean(1, keepdim=True)  # torch 2.6 cannot export [:, None]
 
 
 def scale_from_agreement(logits: Tensor, old_scores: Tensor, doubt: Tensor) -> float:
