@@ -108,7 +108,7 @@ def run(run: Run[LongSettings]) -> dict[str, float]:
     encoder, steps, watch = model[:-1], settings.tasks // META_BATCH, Stopwatch()
     reg = UniformityRegularizer(model[-2]) if settings.regularized else None
     reptile = Reptile(model, inner_steps=settings.inner_steps, total_steps=steps, regularizer=reg, seed=run.seed)
-    learner = Prototypes(encoder, reg) if settings.prototypes else reptile
+    learner = Prototypes(encoder) if settings.prototypes else reptile
 
     def scores(classes: Tensor, tasks: int) -> dict[str, float]:
         tasks = 1 if run.dry_run else tasks

@@ -1,6 +1,6 @@
 """A prototypical network (Snell et al., 2017), which takes the same batches as `Reptile`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from common.divergent.settings import WAYS
 class Prototypes:
     """The first image of each class is its prototype, and the others are queries."""
 
-    def __init__(self, encoder: nn.Module, regularizer: Callable[[], Tensor] | None) -> None:
-        self.encoder, self.regularizer = encoder, regularizer
+    def __init__(self, encoder: nn.Module) -> None:
+        self.encoder = encoder
         self.optimizer = torch.optim.Adam(encoder.parameters())
         self.state_dict, self.load_state_dict = self.optimizer.state_dict, self.optimizer.load_state_dict
 
@@ -25,6 +25,6 @@ class Prototypes:
         labels = torch.arange(WAYS, device=images.device)[:, None].expand(distances.shape[:3])
         loss = cross_entropy(-distances.flatten(0, 2), labels.flatten())
         self.optimizer.zero_grad()
-        (loss if self.regularizer is None else loss + self.regularizer()).backward()
+        loss.backward()
         self.optimizer.step()
         return loss.detach()
