@@ -1,16 +1,36 @@
 import os
+import random
 from pathlib import Path
 
 # Set before torch loads, so that the processes that tests start inherit it.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["UNIFORM_PRIOR_OFFLINE"] = "1"
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def _seed_everything():
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+
+
+def pytest_collectstart(collector):
+    """For the tensors and layers that a module makes as it is imported, as in `parametrize`."""
+    if isinstance(collector, pytest.Module):
+        _seed_everything()
+
+
+def pytest_fixture_setup(fixturedef):
+    """A fixture that tests share is set up before `_seed`, and after whichever test came last."""
+    if fixturedef.scope != "function":
+        _seed_everything()
 
 
 def pytest_runtest_setup(item):
@@ -25,7 +45,7 @@ def _private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _seed():
-    torch.manual_seed(0)
+    _seed_everything()
 
 
 @pytest.fixture(scope="session")

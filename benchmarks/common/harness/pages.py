@@ -101,7 +101,7 @@ def _commands(results: Results) -> Iterator[str]:
     for cell in dict.fromkeys(record["cell"] for record in results.records):
         records = [record for record in results.records if record["cell"] == cell]
         seeds = 1 + max(record["seed"] for record in records)
-        for command in {record["command"] for record in records}:
+        for command in dict.fromkeys(record["command"] for record in records):
             cells.setdefault(f"{command} --seeds {seeds}", []).append(f"{cell}:")  # the colon ends a cell's name
     return (f"{command} --only {shlex.join(names)}" for command, names in cells.items())
 
