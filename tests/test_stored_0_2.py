@@ -183,7 +183,8 @@ def test_a_function_is_found_where_it_was(module, function):
 
 @pytest.mark.parametrize("name", STORED["results"])
 def test_a_result_prints_as_it_did(name):
-    assert str(whole(STORED["results"][name])) == STORED["results"][name]["expected"].partition("\n\nTry next:")[0]
+    expected = STORED["results"][name]["expected"].partition("\n\nTry next:")[0]
+    assert str(whole(STORED["results"][name])) == expected.replace(" rows of ", " samples of ")
 
 
 @pytest.mark.parametrize(("name", "result"), [("compare", "comparison"), ("sweep", "sweep")])

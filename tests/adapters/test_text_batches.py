@@ -64,7 +64,7 @@ def test_rows_that_are_both_packed_and_padded():
 @pytest.mark.parametrize("pool", ["flatten", lambda output: output.last_hidden_state.mean(1)])
 def test_a_pool_that_would_merge_packed_texts_is_refused(pool, tmp_path):
     model = text_model("language model")
-    with pytest.raises(ValueError, match="packs 4 texts into 1 rows"):
+    with pytest.raises(ValueError, match="packs 4 texts into 1 sequences"):
         trainer_for(model, strong(model.base_model, pool=pool), tmp_path).compute_loss(model, packed())
 
 

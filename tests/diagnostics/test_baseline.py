@@ -18,7 +18,7 @@ def test_a_baseline_may_be_a_diagnosis_and_is_shown_but_changes_no_measure():
 
 
 def test_a_baseline_that_cannot_be_compared_is_refused():
-    with pytest.raises(ValueError, match="50 rows and the features 1,000"):
+    with pytest.raises(ValueError, match="50 samples and the features 1,000"):
         diagnose(EVEN, baseline=EVEN[:50])
     with pytest.raises(ValueError, match="another prior"):
         diagnose(EVEN, baseline=diagnose(EVEN, prior=Normal(0.0, 1.0)))

@@ -186,7 +186,7 @@ def test_only_long_work_shows_progress(capsys, monkeypatch):
         ([(IMAGES, LABELS), IMAGES], {}, "one label an input"),
         ([IMAGES, (IMAGES, LABELS)], {}, "one label an input"),
         ([IMAGES, IMAGES[..., 1:]], {"pool": "flatten"}, "width 90, and the first 108"),
-        ([IMAGES], {"pool": lambda maps: maps.flatten(0, 1).flatten(1)}, "10 inputs, but gave 30 rows"),
+        ([IMAGES], {"pool": lambda maps: maps.flatten(0, 1).flatten(1)}, "10 inputs, but gave 30 embeddings"),
         ([IMAGES], {"layer": nn.ReLU()}, "part of the model"),
         ([IMAGES], {"source": "input"}, "needs a layer"),
     ],

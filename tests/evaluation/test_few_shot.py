@@ -98,7 +98,7 @@ def test_tasks_of_many_ways_go_in_blocks_that_change_nothing(monkeypatch):
         ({"tasks": 0}, "tasks must be"),
         ({"seed": None}, "seed must be"),
         ({"baseline": torch.ones(3, 3)}, "same inputs"),
-        ({"baseline": torch.full((200, 3), torch.inf)}, "Row 0 of baseline"),
+        ({"baseline": torch.full((200, 3), torch.inf)}, "Sample 0 of baseline"),
     ],
 )
 def test_bad_input_is_named(change, message, points):

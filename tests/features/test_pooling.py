@@ -146,7 +146,7 @@ def test_a_callable_that_saves_its_input_survives_an_in_place_relu():
 
 
 MASK = torch.tensor([[1, 1, 0, 0], [0, 1, 1, 1], [0, 0, 0, 0]])
-pytestmark = pytest.mark.filterwarnings("ignore:Some rows of the mask")
+pytestmark = pytest.mark.filterwarnings("ignore:Some sequences of the mask")
 
 
 def test_a_mask_of_the_wrong_polarity_draws_a_warning():

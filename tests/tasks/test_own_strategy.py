@@ -87,7 +87,7 @@ def test_a_batch_needs_an_outcome_for_each_generator(returned, message):
     ("function", "attempts", "error", "message"),
     [
         (lambda request, _: request.features(IMAGES), 1, RuntimeError, "reads_model = True"),
-        (lambda request, generator: request.draw(201, generator), 1, ValueError, "data set's size, 200"),
+        (lambda request, generator: request.draw(201, generator), 1, ValueError, "dataset's size, 200"),
         (None, 0, ValueError, "attempts must be a positive integer"),
     ],
 )

@@ -217,7 +217,7 @@ def test_the_smallest_possible_data_set_is_enough():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"data": images(14)}, ValueError, "needs 15, but the data set has 14"),
+        ({"data": images(14)}, ValueError, "needs 15, but the dataset has 14"),
         ({"data": images(40), "pool_size": 50}, ValueError, "needs 50"),
         ({"data": DataLoader(images())}, TypeError, "pass its .dataset"),
         ({"data": "photos/"}, TypeError, "ImageFiles"),

@@ -243,8 +243,8 @@ def test_an_empty_head_says_where_to_get_one():
     [
         ({"target_features": torch.ones(50, 47)}, "target_features, of width 47"),
         ({"source_features": torch.ones(50, 49)}, "source_features, of width 49"),
-        ({"target_features": torch.full((50, 48), torch.nan)}, "Row 0 of target_features holds NaN"),
-        ({"source_features": torch.full((50, 48), torch.inf)}, "Row 0 of source_features"),
+        ({"target_features": torch.full((50, 48), torch.nan)}, "Sample 0 of target_features holds NaN"),
+        ({"source_features": torch.full((50, 48), torch.inf)}, "Sample 0 of source_features"),
         ({"target_features": (torch.ones(50, 48), None)}, "unpack what embed returns"),
         ({"class_shares": [1, 1]}, "has 8 classes"),
         ({"class_shares": [-1] + [1] * 7}, "not negative"),

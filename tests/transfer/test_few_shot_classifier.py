@@ -267,9 +267,9 @@ def test_bad_input_and_bad_states_are_named_and_keep_the_earlier_fit(fitted):
     other = FewShotClassifier().fit(rows[:, :30], labels).state_dict()
     for call, message in [
         (lambda: classifier.fit(rows, 0 * labels), "at least 2 classes"),
-        (lambda: classifier.fit(rows, labels[1:]), "19 labels for 20 rows"),
-        (lambda: classifier.fit(rows.log(), labels), "Row 0 of features holds NaN"),
-        (lambda: classifier.fit(rows, labels, rows.log()), "Row 0 of unlabelled holds NaN"),
+        (lambda: classifier.fit(rows, labels[1:]), "19 labels for 20 samples"),
+        (lambda: classifier.fit(rows.log(), labels), "Sample 0 of features holds NaN"),
+        (lambda: classifier.fit(rows, labels, rows.log()), "Sample 0 of unlabelled holds NaN"),
         (lambda: classifier.fit(rows, labels, rows[:, 1:]), "unlabelled rows have width 63"),
         (lambda: classifier.fit(rows[:2, :1], [0, 1]), "width 2 to 16,384"),
         (lambda: classifier.fit(rows[:1].expand(20_001, 64), torch.arange(20_001) % 2), "up to 20,000 labels"),

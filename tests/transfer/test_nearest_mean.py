@@ -42,11 +42,11 @@ def test_bad_input_is_named_and_keeps_the_earlier_fit(points):
     classifier = NearestMean().fit(features, labels)
     for call, message in [
         (lambda: classifier.fit(features, 0 * labels), "at least 2 classes"),
-        (lambda: classifier.fit(features, labels[1:]), "79 labels for 80 rows"),
+        (lambda: classifier.fit(features, labels[1:]), "79 labels for 80 samples"),
         (lambda: classifier.fit(features.log(), labels), "NaN"),
         (lambda: classifier.predict(features.log()), "NaN"),
         (lambda: classifier.predict(features[:, 1:]), "width 5, but these have width 4"),
-        (lambda: classifier.predict(features[0]), r"row\[None\]"),
+        (lambda: classifier.predict(features[0]), r"sample\[None\]"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

@@ -65,7 +65,7 @@ def test_units_types_and_the_hosts_modes_make_no_difference():
         (torch.ones(20, 4), torch.ones(20, 5), "one width"),
         (torch.ones(5, 4), torch.ones(5, 4), "at least 10"),
         (*torch.ones(2, 1, 1).expand(2, 10**6, 100_352), "up to 4,096"),
-        (torch.ones(20, 4), torch.full((20, 4), torch.nan), "Row 0 of gallery"),
+        (torch.ones(20, 4), torch.full((20, 4), torch.nan), "Sample 0 of gallery"),
     ],
 )
 def test_bad_input_is_named(queries, gallery, message):

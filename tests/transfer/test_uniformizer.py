@@ -249,7 +249,7 @@ def test_ranks_fit_their_shards_and_end_alike(tmp_path):
         assert_identical(first[name], second[name])
     torch.testing.assert_close(first["shards"], Uniformizer().fit(features)(features), atol=1e-3, rtol=0)
     assert_identical(second["alone"], Uniformizer().fit(features[100:])(features))
-    assert "Rank 1 could not read its rows: Row 0" in first["NaN"]
+    assert "Rank 1 could not read its rows: Sample 0" in first["NaN"]
     assert "NaN" in second["NaN"]
     assert "at least 10 rows" in first["too few"] == second["too few"]
 
@@ -279,8 +279,8 @@ def test_it_is_exported_with_a_model_for_any_batch_size():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((torch.rand(50, 48).index_fill(0, torch.tensor(31), torch.nan),), "Row 31 of features holds NaN"),
-        (([torch.rand(20, 48), torch.full((2, 48), torch.inf)],), "Row 20 of features"),
+        ((torch.rand(50, 48).index_fill(0, torch.tensor(31), torch.nan),), "Sample 31 of features holds NaN"),
+        (([torch.rand(20, 48), torch.full((2, 48), torch.inf)],), "Sample 20 of features"),
         ((torch.rand(9, 48),), "at least 10 rows"),
         ((torch.zeros(50, 48),), "not all zeros, but got 0"),
         ((iter([]),), "but got 0"),
@@ -290,8 +290,8 @@ def test_it_is_exported_with_a_model_for_any_batch_size():
         ((torch.rand(50, 1),), "width 2 to 16,384"),
         ((torch.ones(1, 1).expand(10**6, 100_352),), "width 2 to 16,384"),
         (([torch.full((20, 20_000), torch.nan)],), "width 2 to 16,384"),
-        ((torch.rand(50, 48), range(49)), "49 labels for 50 rows"),
-        ((torch.rand(50, 48, 2),), r"shape \(rows, width\)"),
+        ((torch.rand(50, 48), range(49)), "49 labels for 50 samples"),
+        ((torch.rand(50, 48, 2),), r"shape \(samples, width\)"),
         (((torch.rand(50, 48), None),), "Unpack what embed returns"),
         (([torch.rand(20, 48), torch.rand(20, 47)],), "differs from one batch to another"),
         (([torch.rand(20, 48)], range(20)), "A stream carries its own labels"),
@@ -315,7 +315,7 @@ def test_misuse_is_named():
     with pytest.raises(ValueError, match="width 48, but these have width 47"):
         uniform(torch.rand(3, 47))
     for value in (torch.nan, torch.inf):
-        with pytest.raises(ValueError, match="Row 2 of features holds NaN"):
+        with pytest.raises(ValueError, match="Sample 2 of features holds NaN"):
             uniform(torch.rand(3, 48).index_put((torch.tensor(2), torch.tensor(9)), torch.tensor(value)))
 
 

@@ -25,7 +25,7 @@ def as_labels(labels: Any, rows: int, name: str = "labels") -> Labels:
     """None, NaN, pandas' NA, the empty string and -1 all mean that a row has no label."""
     listed = _listed(labels, name)
     if len(listed) != rows:
-        raise ValueError(f"Got {len(listed):,} {name} for {rows:,} rows of features. Give one label a row.")
+        raise ValueError(f"Got {len(listed):,} {name} for {rows:,} samples. Give one label per sample.")
     listed = [label if type(label) in (int, str) else plain_label(label, name) for label in listed]
     classes = set(listed) - {None, "", -1, "-1"}  # NumPy writes -1 as "-1" among strings
     if len({isinstance(label, str) for label in classes}) > 1:
@@ -39,7 +39,7 @@ def as_labels(labels: Any, rows: int, name: str = "labels") -> Labels:
 
 def warn_of_minus_ones(count: int, *, stacklevel: int = 3) -> None:
     if count:
-        message = f"{count:,} rows belong to no class. {ABOUT_MINUS_ONE} If not, None or NaN avoids this warning."
+        message = f"{count:,} samples belong to no class. {ABOUT_MINUS_ONE} If not, None or NaN avoids this warning."
         warnings.warn(message, stacklevel=stacklevel)
 
 

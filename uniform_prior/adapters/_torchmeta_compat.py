@@ -82,7 +82,7 @@ def _iterate_tasks(dataset: Any) -> Iterator[Any]:
 
 
 def _state_without_open_files(dataset: Any) -> dict[str, Any]:
-    """HDF5 handles cannot be pickled; torchmeta's data sets reopen theirs when they find `None`."""
+    """HDF5 handles cannot be pickled; torchmeta's datasets reopen theirs when they find `None`."""
     import h5py
 
     return {

@@ -124,7 +124,7 @@ class FewShotEstimator(ClassifierMixin, BaseEstimator):
         given = as_labels(_column(y), len(predicted), "y")
         numbers = given.numbers.numpy()
         if not (known := numbers != NO_LABEL).any():
-            raise ValueError("No row of y has a label, so there is nothing to score. Use stratified folds, or fewer.")
+            raise ValueError("y holds no label, so there is nothing to score. Use stratified folds, or fewer.")
         weights = None if sample_weight is None else np.asarray(sample_weight)[known]
         return accuracy_score(np.array(given.classes)[numbers[known]], predicted[known], sample_weight=weights)
 

@@ -75,7 +75,7 @@ class Diagnosis:
         return {name: getattr(self, name) for name in MEASURES if getattr(self, name) is not None}
 
     def __str__(self) -> str:
-        lines = [f"{self.rows:,} rows of {self.width:,} units"]
+        lines = [f"{self.rows:,} samples of {self.width:,} units"]
         for name, value in self.metrics().items():
             before = (self._baseline or {}).get(name)
             beside = "" if before is None else f" baseline {formatted(name, before)}"
@@ -135,8 +135,8 @@ def diagnose(
 def _check_comparable(diagnosis: Diagnosis, baseline: Diagnosis) -> None:
     if baseline.rows != diagnosis.rows:
         raise ValueError(
-            f"The baseline has {baseline.rows:,} rows and the features {diagnosis.rows:,}, and the measures depend on "
-            "that number. Use the same inputs for both."
+            f"The baseline has {baseline.rows:,} samples and the features {diagnosis.rows:,}, and the measures depend "
+            "on that number. Use the same inputs for both."
         )
     if diagnosis._curves and baseline._curves:
         pairs = zip(diagnosis._curves.prior_quantiles, baseline._curves.prior_quantiles, strict=True)
@@ -147,7 +147,7 @@ def _check_comparable(diagnosis: Diagnosis, baseline: Diagnosis) -> None:
 def _measured(matrix: Tensor, labels: Any, prior: Distribution) -> Diagnosis:
     rows, width = matrix.shape
     if rows < 2:
-        raise ValueError("Features of one input have no distribution. Pass many rows, ideally more than the width.")
+        raise ValueError("Features of one input have no distribution. Pass many samples, ideally more than the width.")
     require_small_enough(rows, width)
     classes = None if labels is None else rows_of_classes(labels, rows)
     if not all_finite(matrix):

@@ -41,8 +41,8 @@ def rows_of_classes(labels: Any, rows: int) -> list[list[int]]:
             classes[number].append(row)
     if len(classes) < 2 or max(map(len, classes)) < 2:
         raise ValueError(
-            f"Density needs two classes or more, and two rows in one of them, but the {rows} labels name "
-            f"{len(classes)}, and -1 means 'no label'. Pass rows of several classes, or leave out the labels."
+            f"Density needs two classes or more, and two samples in one of them, but the {rows} labels name "
+            f"{len(classes)}, and -1 means 'no label'. Pass samples of several classes, or leave out the labels."
         )
     warn_of_minus_ones(given.minus_ones, stacklevel=5)
     return classes

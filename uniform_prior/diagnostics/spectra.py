@@ -14,7 +14,7 @@ def require_small_enough(rows: int, width: int) -> None:
     if min(rows, width) > LONGEST_SHORT_SIDE:
         raise ValueError(
             f"The singular values of {rows:,} × {width:,} features would take too long. "
-            f"Pass at most {LONGEST_SHORT_SIDE:,} rows, or pool to at most that width."
+            f"Pass at most {LONGEST_SHORT_SIDE:,} samples, or pool to at most that width."
         )
 
 

@@ -61,7 +61,7 @@ class Batch:
             raise TypeError(
                 f"This model needs tensors, but a batch holds {inputs!r:.60}. Open image files with ImageFiles(paths), "
                 'and tokenize texts with return_tensors="pt": only a SentenceTransformer takes them as they are. In a '
-                'loader, a Hugging Face data set needs with_format("torch").'
+                'loader, a Hugging Face dataset needs with_format("torch").'
             )
         return batch
 

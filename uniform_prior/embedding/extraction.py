@@ -196,8 +196,8 @@ def _check_latest(features: list[Tensor], labels: list[Any], sizes: list[int]) -
     (rows, width), given, batch = features[-1].shape, labels[-1], f"Batch {len(features) - 1}"
     if rows not in sizes:
         raise ValueError(
-            f"{batch} has {sizes[0]} inputs, but gave {rows} rows of features. Choose a layer or a pool= that keeps "
-            "one row an input, and leave out texts that are all padding."
+            f"{batch} has {sizes[0]} inputs, but gave {rows} embeddings. Choose a layer or a pool= that keeps "
+            "one embedding per input, and leave out texts that are all padding."
         )
     if width != features[0].shape[1]:
         raise ValueError(

@@ -54,14 +54,14 @@ def _entries(data: Any, model: nn.Module) -> tuple[Iterable[Any], bool]:
     is_pair = isinstance(data, tuple) and len(data) == 2 and getattr(data[0], "ndim", 0) > getattr(data[1], "ndim", 1)
     if isinstance(data, str | Mapping) or not (iterable or sized) or is_pair or _is_one_tensor(data, model):
         raise TypeError(
-            f"batches must be a loader, a data set or a list, but is one {type(data).__name__}. For a single batch or "
+            f"batches must be a loader, a dataset or a list, but is one {type(data).__name__}. For a single batch or "
             "input, pass [it]. For a folder of images, pass ImageFiles(folder)."
         )
     if hasattr(data, "to_pylist"):  # Arrow
         return data.to_pylist(), True
     if hasattr(data, "columns"):  # a data frame, which would iterate over its columns
         return _rows_of(data), True
-    if not iterable:  # a map-style data set
+    if not iterable:  # a map-style dataset
         return DataLoader(data, batch_size=None, collate_fn=lambda item: item), True
     pairs_of_texts = isinstance(data, list) and all(type(row) is list and _are_texts(row, 2) for row in data)
     if pairs_of_texts and len({row[1] for row in data}) < len(data):

@@ -68,7 +68,7 @@ def few_shot(
         compared["baseline"] = as_rows(baseline, "baseline").detach()
         if len(compared["baseline"]) != len(given.numbers):
             raise ValueError(
-                f"baseline has {len(compared['baseline']):,} rows, and the features {len(given.numbers):,}. "
+                f"baseline has {len(compared['baseline']):,} samples, and the features {len(given.numbers):,}. "
                 "Give features of the same inputs, in the same order."
             )
     _require_enough(given, ways, shots, queries)
@@ -98,8 +98,8 @@ def _require_enough(labels: Labels, ways: int, shots: int, queries: int) -> None
         fewest = int(sizes.min())
         lower = f"Pass queries={fewest - shots}, or leave" if fewest > shots else "Leave"
         raise ValueError(
-            f"A task needs {shots + queries} rows of a class (shots={shots}, queries={queries}), but {small} of the "
-            f"{len(classes)} classes have fewer, and class {classes[sizes.argmin()]!r} has {fewest}. "
+            f"A task needs {shots + queries} samples per class (shots={shots}, queries={queries}), but {small} of "
+            f"the {len(classes)} classes have fewer, and class {classes[sizes.argmin()]!r} has {fewest}. "
             f"{lower} out the small classes."
         )
 

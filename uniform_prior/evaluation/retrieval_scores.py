@@ -74,8 +74,8 @@ def retrieval(
     matches = torch.cat([sizes, sizes.new_zeros(1)])[classes]
     if not matches.any():
         raise ValueError(
-            "No query has another row of its class to find. Give at least one class a second row, with a label of "
-            f"the same type. {ABOUT_MINUS_ONE}"
+            "No query has another sample of its class to find. Give at least one class a second sample, with a label "
+            f"of the same type. {ABOUT_MINUS_ONE}"
         )
     warn_of_minus_ones(own.minus_ones + (gallery is not None) * other.minus_ones)
     require_finite(queries)

@@ -68,8 +68,8 @@ def _refuse_pooled_packs(features: Tensor, sequences: Sequences) -> None:
     starts = sequences.packed_starts(shape) if shape and len(features) == shape[0] else None
     if starts is not None:
         raise MaskError(
-            f"The batch packs {int(starts.sum())} texts into {len(features)} rows, and these features are already "
-            "pooled over each row. Choose a layer and a pool= that keep the tokens."
+            f"The batch packs {int(starts.sum())} texts into {len(features)} sequences, and these features are "
+            "already pooled over each. Choose a layer and a pool= that keep the tokens."
         )
 
 

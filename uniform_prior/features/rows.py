@@ -22,7 +22,7 @@ def as_rows(features: Any, name: str = "features") -> Tensor:
     if not isinstance(features, Tensor):
         raise TypeError(
             f"{name} must be one tensor or array, but is a {type(features).__name__}. "
-            "Join batches with torch.cat and rows with torch.stack, convert lists with torch.tensor and sparse "
+            "Join batches with torch.cat and samples with torch.stack, convert lists with torch.tensor and sparse "
             "matrices with toarray(), and unpack what embed returns: features, labels = embed(...)."
         )
     if features.layout != torch.strided:
@@ -30,8 +30,8 @@ def as_rows(features: Any, name: str = "features") -> Tensor:
     if not features.is_floating_point():
         raise TypeError(f"{name} must be floating point, but are {features.dtype}. Convert them with .float().")
     if features.dim() != 2 or features.shape[1] == 0:
-        remedy = "Stack the rows, or pass row[None]." if features.dim() == 1 else "Pool maps or tokens, as embed does."
-        raise ValueError(f"{name} need the shape (rows, width), but have {tuple(features.shape)}. {remedy}")
+        remedy = "For one sample, pass sample[None]." if features.dim() == 1 else "Pool maps or tokens, as embed does."
+        raise ValueError(f"{name} need the shape (samples, width), but have {tuple(features.shape)}. {remedy}")
     return features
 
 
@@ -41,7 +41,7 @@ def require_finite(rows: Tensor, name: str = "features", *, first_row: int = 0) 
         # A sum is much quicker than isfinite, and fails only on overflow.
         if not precise(block).sum().isfinite() and not (sound := precise(block).isfinite().all(1)).all():
             raise ValueError(
-                f"Row {first_row + int(sound.int().argmin()):,} of {name} holds NaN or infinity. Leave out such rows, "
+                f"Sample {first_row + int(sound.int().argmin()):,} of {name} holds NaN or infinity. Leave those out, "
                 "with features[features.isfinite().all(1)], or compute them in float32 if half precision overflowed."
             )
         first_row += len(block)
@@ -119,7 +119,7 @@ def from_array(features: Any) -> Tensor:
             array = (np.stack(list(array)) if array.ndim == 1 else array).astype(float)
         except (TypeError, ValueError) as error:
             raise TypeError(
-                f"Features must be rows of numbers ({error}). Leave out columns of labels, and rows with gaps."
+                f"Features must be numbers ({error}). Leave out columns of labels, and samples with gaps."
             ) from error
     if array.dtype.kind != "f":
         raise TypeError(f"Features must be floating point, but are {array.dtype}. Convert them with astype(float).")

@@ -109,7 +109,7 @@ class Sequences(NamedTuple):
         real, empty_rows = (None, False) if self.mask is None else _real_tokens(self.mask, tokens)
         if empty_rows:
             warnings.warn(
-                "Some rows of the mask are all padding, and are left out. The mask must be 1 for real tokens: "
+                "Some sequences of the mask are all padding, and are left out. The mask must be 1 for real tokens: "
                 "invert one that marks the padding, as src_key_padding_mask does.",
                 stacklevel=2,
             )

@@ -1,4 +1,4 @@
-"""A data set of image files, as people have them on disk."""
+"""A dataset of image files, as people have them on disk."""
 
 import operator
 import os

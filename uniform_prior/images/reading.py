@@ -1,4 +1,4 @@
-"""Reading a few images at a time from whatever data set the user has. Labels are ignored."""
+"""Reading a few images at a time from whatever dataset the user has. Labels are ignored."""
 
 import os
 import random
@@ -23,7 +23,7 @@ _PROBED_FOR_COLOUR = 256
 
 
 class ImageSource:
-    """A tensor of images, a map-style data set or a torchmeta data set, as one sequence of images."""
+    """A tensor of images, a map-style dataset or a torchmeta dataset, as one sequence of images."""
 
     def __init__(self, dataset: Any) -> None:
         self._items = _as_sequence(dataset)
@@ -32,7 +32,7 @@ class ImageSource:
         return len(self._items)
 
     def choose(self, count: int, generator: torch.Generator) -> list[int]:
-        """Distinct positions in random order, in memory that does not grow with the data set."""
+        """Distinct positions in random order, in memory that does not grow with the dataset."""
         return random.Random(draw_seed(generator)).sample(range(len(self)), count)
 
     def read(self, positions: Sequence[int], generator: torch.Generator) -> Tensor:
@@ -43,13 +43,13 @@ class ImageSource:
             else:
                 images = _stack([self._tensor_at(position) for position in positions])
         if images.dim() < 2:
-            raise ValueError("The data set's images are single numbers. In each item, put the image before the label.")
+            raise ValueError("The dataset's images are single numbers. In each item, put the image before the label.")
         if not images.is_floating_point():
             return images / 255 if images.dtype == torch.uint8 else images.to(torch.get_default_dtype())
         finite = images.isfinite().reshape(len(images), -1).all(1)
         if not finite.all():
             position = positions[finite.tolist().index(False)]
-            raise ValueError(f"Image {position} of the data set holds NaN or infinity. Fix it or its transform.")
+            raise ValueError(f"Image {position} of the dataset holds NaN or infinity. Fix it or its transform.")
         return images
 
     def batches(self, positions: Sequence[int], size: int) -> Iterator[Tensor]:
@@ -65,10 +65,10 @@ class ImageSource:
             pixels = read_image(image, channels)
         except (OSError, ValueError) as error:
             name = f", {image.filename}" if getattr(image, "filename", "") else ""
-            raise ValueError(f"Cannot read image {position} of the data set{name} ({error}). Replace it.") from error
+            raise ValueError(f"Cannot read image {position} of the dataset{name} ({error}). Replace it.") from error
         if channels == 1 and stores_colour(image):
             warnings.warn(
-                "The data set's PIL images were taken for grey, but a few are in colour, and are made grey. "
+                "The dataset's PIL images were taken for grey, but a few are in colour, and are made grey. "
                 'To keep their colour, give it a transform that calls image.convert("RGB").',
                 stacklevel=1,
             )
@@ -80,7 +80,7 @@ class ImageSource:
 
     @cached_property
     def _pil_channels(self) -> int:
-        """One number for all reads, whichever comes first. A data set that decodes its items is only sampled."""
+        """One number for all reads, whichever comes first. A dataset that decodes its items is only sampled."""
         count = len(self) if isinstance(self._items, list | tuple) else min(len(self), _PROBED_FOR_COLOUR)
         with seeded_globals(0):
             images = (_image_of(self._items[index * len(self) // count]) for index in range(count))
@@ -111,7 +111,7 @@ def _as_sequence(dataset: Any) -> Any:
     if hasattr(dataset, "sample_task"):
         dataset = getattr(dataset, "dataset", None)
         if not hasattr(dataset, "class_augmentations"):
-            raise TypeError("This torchmeta data set has tasks but no classes of images. Pass one such as Omniglot.")
+            raise TypeError("This torchmeta dataset has tasks but no classes of images. Pass one such as Omniglot.")
     if hasattr(dataset, "class_augmentations"):
         return _AllClasses(dataset)
     if hasattr(dataset, "iloc"):  # pandas would take a position for a label of its index
@@ -119,7 +119,7 @@ def _as_sequence(dataset: Any) -> Any:
     indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if not indexable or isinstance(dataset, IterableDataset | str | bytes | Mapping):
         raise TypeError(
-            "dataset must be a tensor of images, a torch Dataset with a length and an index, or a torchmeta data set, "
+            "dataset must be a tensor of images, a torch Dataset with a length and an index, or a torchmeta dataset, "
             f"but is a {type(dataset).__name__}. For a DataLoader, pass its .dataset; for a folder, ImageFiles(folder)."
         )
     if isinstance(dataset, Tensor) and dataset.dim() < 2:
@@ -139,10 +139,10 @@ def _as_tensor(item: Any) -> Tensor:
     if hasattr(item, "dtype") and hasattr(item, "copy"):
         return torch.as_tensor(item.copy())  # a flipped or read-only array cannot be shared
     if isinstance(item, str | os.PathLike):
-        raise TypeError(f"The data set holds paths, such as {item!s:.60}, and not images. Pass ImageFiles(paths).")
+        raise TypeError(f"The dataset holds paths, such as {item!s:.60}, and not images. Pass ImageFiles(paths).")
     raise TypeError(
-        f"The data set's images must be tensors, arrays or PIL images, but one is a {type(item).__name__}. "
-        "Give the data set a transform that ends in ToTensor()."
+        f"The dataset's images must be tensors, arrays or PIL images, but one is a {type(item).__name__}. "
+        "Give the dataset a transform that ends in ToTensor()."
     )
 
 
@@ -150,7 +150,7 @@ def _processed_entry(item: Mapping[Any, Any]) -> Any:
     """Of several images, the one that the model is meant to get: floats before bytes, and those before a PIL image."""
     keys = [key for key in _IMAGE_KEYS if item.get(key) is not None]
     if not keys:
-        raise TypeError(f"The data set's items have the keys {list(item)}. Name the image one of {_IMAGE_KEYS}.")
+        raise TypeError(f"The dataset's items have the keys {list(item)}. Name the image one of {_IMAGE_KEYS}.")
     if keys[0] == "pixel_values":
         # A processor returns a batch of one, and `datasets` stores arrays as lists.
         pixels = item["pixel_values"]
@@ -171,7 +171,7 @@ def _stack(images: list[Tensor]) -> Tensor:
     kinds = {f"{tuple(image.shape)} {image.dtype}" for image in images}
     if len(kinds) > 1:
         raise ValueError(
-            f"The data set's images differ in shape or type: {', '.join(sorted(kinds)[:3])}. "
+            f"The dataset's images differ in shape or type: {', '.join(sorted(kinds)[:3])}. "
             "Give it a transform that resizes them and fixes their channels, or use ImageFiles(paths, size)."
         )
     return torch.stack(images)

@@ -27,7 +27,7 @@ _COLUMNS, _VIEWS, _CELL, _GAP = 12, 5, 84, 4
 def sample_of(source: ImageSource) -> Tensor:
     """The same few images whatever the seed, on the CPU."""
     if not len(source):
-        raise ValueError("The data set holds no images. Check what made it.")
+        raise ValueError("The dataset holds no images. Check what made it.")
     generator = generator_from("inspected")
     fitting = _BYTES_INSPECTED // source.read([0], generator_from("first")).nbytes
     count = min(len(source), _MOST_INSPECTED, max(fitting, _FEWEST_INSPECTED))

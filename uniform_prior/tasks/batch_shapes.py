@@ -11,7 +11,7 @@ from uniform_prior.tasks.episodes import Episode
 def collate_easyfsl(episodes: Sequence[Episode] | Episode) -> tuple[Tensor, Tensor, Tensor, Tensor, list[int]]:
     """One task as easyfsl's `episodic_collate_fn` gives it: support images and labels, query images and labels, ids.
 
-    The ids are `0, ..., ways - 1`, since a task's classes are not classes of the data set.
+    The ids are `0, ..., ways - 1`, since a task's classes are not classes of the dataset.
     """
     support, support_labels, query, query_labels = _single_task(episodes, "easyfsl")
     return support, support_labels, query, query_labels, support_labels.unique().tolist()

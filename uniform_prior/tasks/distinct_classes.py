@@ -12,7 +12,7 @@ def chance_of_distinct_classes(*, classes: int, images_per_class: int, batch_siz
     whole task. The images are drawn without replacement. It is Eq. 11 of the paper on divergent search.
 
     Args:
-        classes: The number of true classes in the data set.
+        classes: The number of true classes in the dataset.
         images_per_class: How many images each of them has.
         batch_size: How many images are drawn.
 

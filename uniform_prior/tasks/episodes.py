@@ -1,4 +1,4 @@
-"""Tasks in torchmeta's form: an ordered dict of data sets, which its `BatchMetaDataLoader` can collate."""
+"""Tasks in torchmeta's form: an ordered dict of datasets, which its `BatchMetaDataLoader` can collate."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ Episode = OrderedDict[str, Dataset[Any]]
 
 
 class _Value(Dataset[Tensor]):
-    """One number as a data set, since torchmeta collates nothing else."""
+    """One number as a dataset, since torchmeta collates nothing else."""
 
     def __init__(self, value: float) -> None:
         self._value = torch.tensor([value], dtype=torch.float32, device="cpu")

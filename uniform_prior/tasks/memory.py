@@ -10,7 +10,7 @@ from uniform_prior._support.autocast import without_autocast
 
 
 class FeatureMemory:
-    """Unit features by the images' positions in the data set. When it is full, the oldest entry gives way."""
+    """Unit features by the images' positions in the dataset. When it is full, the oldest entry gives way."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity

@@ -1,4 +1,4 @@
-"""The data set of tasks that a user hands to a loader."""
+"""The dataset of tasks that a user hands to a loader."""
 
 import operator
 from collections import Counter
@@ -35,7 +35,7 @@ _TORCHMETA_TASKS = 1_000_000  # its loops count their batches and expect no end,
 
 
 class DivergentTaskSampler(Dataset[Episode]):
-    """A data set of few-shot tasks, made from unlabelled images.
+    """A dataset of few-shot tasks, made from unlabelled images.
 
     A strategy invents each task's classes. A batch holds `(inputs, targets)` of the support set under `"train"` and of
     the queries under `"test"`, and each task's weight under `"value"`. The default strategy reads the model as it
@@ -46,7 +46,7 @@ class DivergentTaskSampler(Dataset[Episode]):
     left in the sampler's memory.
 
     Args:
-        dataset: A tensor of images, a torch `Dataset` or a torchmeta data set. Its labels are ignored.
+        dataset: A tensor of images, a torch `Dataset` or a torchmeta dataset. Its labels are ignored.
         model: The live model, which is never changed: a classifier with a `ways`-wide linear head, or an encoder.
             It may be None for a strategy that does not read it.
         ways: Classes in a task.
@@ -56,7 +56,7 @@ class DivergentTaskSampler(Dataset[Episode]):
         strategy: How images get their labels. The default is `DivergentSearch()`.
         seed: The seed of every random choice.
         pool_size: Images that one search looks at. The default is twice the episode's and at least 40, or 90 with
-            `shots=None`, as far as the data set has them.
+            `shots=None`, as far as the dataset has them.
         encoder: Whether the model's output is features even though it ends in a linear layer.
 
     Attributes:
@@ -112,7 +112,7 @@ class DivergentTaskSampler(Dataset[Episode]):
         )
         if request.dataset_size < (needed := self.strategy._images_needed(request)):
             raise ValueError(
-                f"Too few images: a task needs {needed}, but the data set has {request.dataset_size}. "
+                f"Too few images: a task needs {needed}, but the dataset has {request.dataset_size}. "
                 "Add images, or lower ways, shots, test_shots or pool_size."
             )
         self._shots, self._num_tasks = shots and int(shots), int(num_tasks)
@@ -123,7 +123,7 @@ class DivergentTaskSampler(Dataset[Episode]):
     def from_torchmeta(
         cls, dataset: "MetaDataset", model: nn.Module | None = None, **options: Any
     ) -> "DivergentTaskSampler":
-        """A stand-in for a torchmeta data set, with its ways, shots and test shots, that reads none of its labels.
+        """A stand-in for a torchmeta dataset, with its ways, shots and test shots, that reads none of its labels.
 
         The search needs a model, so without one the strategy is `AugmentedViews()`. An epoch has a million tasks.
         `options` are those of the constructor, and override all of this.
@@ -131,12 +131,12 @@ class DivergentTaskSampler(Dataset[Episode]):
         sizes = sizes_of(dataset)
         if not sizes:
             raise TypeError(
-                f"from_torchmeta needs a torchmeta data set of classification tasks, but got a {type(dataset).__name__}"
+                f"from_torchmeta needs a torchmeta dataset of classification tasks, but got a {type(dataset).__name__}"
                 ". For other images, call DivergentTaskSampler(dataset, model, ways=..., shots=...)."
             )
         if "shots" not in sizes and "shots" not in options:
             raise ValueError(
-                'The data set has no ClassSplitter into "train" and "test" from which to take the shots. '
+                'The dataset has no ClassSplitter into "train" and "test" from which to take the shots. '
                 "Pass shots= and test_shots=."
             )
         if model is None and options.get("strategy") is None:
@@ -170,7 +170,7 @@ class DivergentTaskSampler(Dataset[Episode]):
         return self._num_tasks
 
     def __getitem__(self, index: int) -> Episode:
-        """One task, as a dict of data sets: `inputs, targets = tasks[i]["train"][:]` gives its support set."""
+        """One task, as a dict of datasets: `inputs, targets = tasks[i]["train"][:]` gives its support set."""
         return self._serve([index], by_loader=False)[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Episode]:

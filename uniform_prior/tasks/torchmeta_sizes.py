@@ -1,10 +1,10 @@
-"""The ways and shots of a torchmeta data set, read without importing torchmeta."""
+"""The ways and shots of a torchmeta dataset, read without importing torchmeta."""
 
 from typing import Any
 
 
 def sizes_of(dataset: Any) -> dict[str, int]:
-    """Those of `ways`, `shots` and `test_shots` that the data set fixes."""
+    """Those of `ways`, `shots` and `test_shots` that the dataset fixes."""
     if not hasattr(dataset, "sample_task") or not hasattr(dataset, "num_classes_per_task"):
         return {}
     sizes = {"ways": dataset.num_classes_per_task}

@@ -49,7 +49,7 @@ def finish(network: nn.Module, source: ImageSource, sample: Tensor, batch_size: 
 def _only_warning(consequence: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # from the user's data set or encoder, so of any kind
+    except Exception as error:  # from the user's dataset or encoder, so of any kind
         warnings.warn(f"The encoder is trained, but {consequence}: {error}", stacklevel=5)
 
 

@@ -12,7 +12,7 @@ def find_head(model: nn.Module, images: Tensor, *, ways: int, encoder: bool) -> 
     if not isinstance(output, Tensor) or output.dim() < 2 or len(output) != len(images):
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise TypeError(
-            f"The model must return one tensor with a row of logits or features an image, but for {len(images)} images "
+            f"The model must return one tensor with logits or features for each image, but for {len(images)} images "
             f"it returned {found}. Wrap it in a module that returns that tensor."
         )
     require_finite(output)
@@ -51,7 +51,7 @@ def _trace(model: nn.Module, images: Tensor) -> tuple[object, nn.Linear | None, 
         try:
             return model(images), *calls[0]
         except (RuntimeError, ValueError) as error:
-            error_text = f"The model failed on a batch of the data set's images, of shape {tuple(images.shape)}"
+            error_text = f"The model failed on a batch of the dataset's images, of shape {tuple(images.shape)}"
             raise ValueError(
                 f"{error_text}. Check their size and that channels come first; if the model takes whole episodes, "
                 f"pass the encoder inside it: {error}"

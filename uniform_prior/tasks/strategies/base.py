@@ -107,7 +107,7 @@ class Strategy(ABC):
         return outcomes
 
     def _images_needed(self, request: Request) -> int:
-        """The fewest images that the data set must hold."""
+        """The fewest images that the dataset must hold."""
         return len(request.even_labels())
 
     def _images_remembered(self, request: Request) -> int:

@@ -30,7 +30,7 @@ _WORTHLESS = Rejection(
 _COLLAPSED = Rejection(
     "the teacher gave a class too few images", "Give the sampler shots=None, or use DivergentSearch(balanced=True)."
 )
-_ALIKE = Rejection("the pool had fewer distinct images than classes", "Check the data set and its transform.")
+_ALIKE = Rejection("the pool had fewer distinct images than classes", "Check the dataset and its transform.")
 _DIVERGED = Rejection("the teacher's output became NaN", "Lower teacher_lr.")
 _STEP_OPTIONS = ("teacher_lr", "index_lr", "robustness_lr", "dropout")
 

@@ -8,7 +8,7 @@ from uniform_prior._support.seeds import derive_seed
 from uniform_prior.tasks.strategies.base import Rejection, Strategy, Task
 from uniform_prior.tasks.strategies.request import Request
 
-_CANDIDATES_PER_IMAGE = 30  # so many that only a data set with too few images of a label leaves a class short
+_CANDIDATES_PER_IMAGE = 30  # so many that only a dataset with too few images of a label leaves a class short
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Request:
     The sampler makes one. Make your own to call a strategy without a sampler.
 
     Args:
-        dataset: A tensor of images, a torch `Dataset` or a torchmeta data set.
+        dataset: A tensor of images, a torch `Dataset` or a torchmeta dataset.
         model: The live model. Never change it.
         ways: Classes in a task.
         per_class: A task has exactly this many images of each class. With None, classes may have any size.
@@ -74,7 +74,7 @@ class Request:
 
     @property
     def dataset_size(self) -> int:
-        """The number of images in the data set."""
+        """The number of images in the dataset."""
         return len(self._source)
 
     def even_labels(self) -> Tensor:
@@ -83,13 +83,13 @@ class Request:
         return torch.arange(count, device="cpu") % self.ways
 
     def choose(self, count: int, generator: torch.Generator) -> list[int]:
-        """Distinct random positions in the data set."""
+        """Distinct random positions in the dataset."""
         valid = is_count(count) and count <= self.dataset_size
-        require(valid, "count", count, f"an integer from 1 to the data set's size, {self.dataset_size}")
+        require(valid, "count", count, f"an integer from 1 to the dataset's size, {self.dataset_size}")
         return self._source.choose(count, generator)
 
     def read(self, positions: Sequence[int] | Tensor, generator: torch.Generator) -> Tensor:
-        """The images at these positions, as floats. `generator` seeds the data set's transforms."""
+        """The images at these positions, as floats. `generator` seeds the dataset's transforms."""
         if isinstance(positions, Tensor) and positions.dtype == torch.bool:
             raise TypeError("request.read takes positions, but got a mask. Pass mask.nonzero().flatten().")
         return self._source.read([int(position) for position in positions], generator)
@@ -111,7 +111,7 @@ class Request:
         vars(self).update(pickled_request(state))
 
     def _preset(self, images: Tensor) -> Augmentation:
-        """The default views of these images of the data set."""
+        """The default views of these images of the dataset."""
         strokes = images.shape[1] == 1 if self._views_by_channels else self._holds_strokes
         return Augmentation.for_strokes() if strokes else Augmentation.for_photos()
 
