@@ -27,7 +27,7 @@ from common.harness.tables import wide_table
 from common.optional_data import present
 from uniform_prior import Reptile, UniformityRegularizer, diagnose
 from uniform_prior.evaluation import few_shot
-from uniform_prior.tasks import Augmentation
+from uniform_prior.tasks import Augmentation, DivergentSearch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,8 @@ class LongSettings(Settings):
 RANDOM: dict[str, Any] = {"method": "random labels"}
 DEFAULT: dict[str, Any] = {"method": "default"}
 SHORT_SEARCH: dict[str, Any] = {"method": "search", "search_steps": 5}
-AS_DEFAULT: dict[str, Any] = {"method": "search", "search_steps": 0, "anchors": True, "views": 4}
+OURS = DivergentSearch()
+AS_DEFAULT = {"method": "search", "search_steps": OURS.steps, "anchors": OURS.anchors, "views": OURS.views}
 SHIFTED: dict[str, Any] = RANDOM | {"shifted": True}  # the control that gets the default's shifts too
 VARIANTS: dict[str, dict[str, Any]] = {
     "random labels": RANDOM,

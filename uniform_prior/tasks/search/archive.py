@@ -42,7 +42,7 @@ class Archive:
             self.choose_paths(example, vectorize=self.device.type != "cpu")
 
     def choose_paths(self, example: Tensor, *, vectorize: bool) -> None:
-        """Takes each fast path on which the model runs, forward and backward, and gives the same features."""
+        """Takes each fast path on which the model gives the same features and, if gradients are on, runs backward."""
         self.vectorized = self.channels_last = False
         with torch.no_grad():
             expected = self._features(self.body, example)
@@ -107,7 +107,6 @@ class Archive:
         order = (0, 1, 3, 4, 2) if len(images) == 1 else (1, 3, 4, 0, 2)
         return torch.empty_permuted(images.shape, order, dtype=images.dtype, device=images.device).copy_(images)
 
-    @torch.enable_grad()
     def _reproduces(self, expected: Tensor, example: Tensor) -> bool:
         bodies = self.body.repeat(2, 1).requires_grad_()
         try:

@@ -45,17 +45,21 @@ class _Search:
 
     def run(self) -> Behaviours:
         settings, archive = self._settings, self._archive
-        anchored = settings.new_head and settings.anchors
-        if anchored:
-            features = self._averaged_features(self._bodies)
-            heads = anchor_heads(features, archive.ways, whiten=settings.whiten)
-            varied = (features != features[:, :1]).flatten(1).any(1)
-            if not settings.steps:
-                return Behaviours(self._scores(heads, features), features.new_ones(len(features)), varied)
-        index = self._for_each_task(archive.random_head) if archive.head is None else archive.head
-        start = torch.cat([self._bodies, index.expand(len(self._bodies), -1)], dim=1)
-        teacher, varied = (torch.cat([self._bodies, heads], dim=1), varied) if anchored else self._mutation(start)
-        return Behaviours(*self._train(start, teacher), varied)
+        if not settings._anchored:
+            start = self._start()
+            teacher, varied = self._mutation(start)
+            return Behaviours(*self._train(start, teacher), varied)
+        features = self._averaged_features(self._bodies)
+        heads = anchor_heads(features, archive.ways, whiten=settings.whiten)
+        varied = (features != features[:, :1]).flatten(1).any(1)
+        if not settings.steps:
+            return Behaviours(self._scores(heads, features), features.new_ones(len(features)), varied)
+        return Behaviours(*self._train(self._start(), torch.cat([self._bodies, heads], dim=1)), varied)
+
+    def _start(self) -> Tensor:
+        """The archive's weights, with a random head if it has none."""
+        index = self._for_each_task(self._archive.random_head) if self._archive.head is None else self._archive.head
+        return torch.cat([self._bodies, index.expand(len(self._bodies), -1)], dim=1)
 
     def _train(self, start: Tensor, head_start: Tensor) -> tuple[Tensor, Tensor]:
         """The teacher's last log-probabilities, and the tasks' values."""

@@ -34,6 +34,10 @@ class SearchSettings:
         require(is_count(self.views), "views", self.views, "a positive integer")
         require(is_number(self.dropout) and 0 <= self.dropout < 1, "dropout", self.dropout, "at least 0 and below 1")
 
+    @property
+    def _anchored(self) -> bool:
+        return self.new_head and self.anchors
+
 
 def default_index_lr(width: int) -> float:
     """Adam moves a logit in proportion to the width. A faster index memorises any labels, and no task has value."""

@@ -111,7 +111,7 @@ class DivergentSearch(SearchSettings, Strategy):
         # The search trains copies, whatever mode the user's loop is in.
         with torch.inference_mode(False), torch.enable_grad():
             pools = [request.draw(request.pool_size, generator) for generator in generators]
-            archive = request._archive(pools[0][:4])
+            archive = request._archive(pools[0][:4], backward=self.steps > 0 or not self._anchored)
             with without_autocast(archive.device), seeded_globals(request.seed):
                 scores, values, responded = search(self, archive, torch.stack(pools), generators)
                 if scores.isnan().any():  # the model's fault, or else the teacher's

@@ -119,14 +119,14 @@ class Request:
     def _holds_strokes(self) -> bool:
         return are_strokes(sample_of(self._source))
 
-    def _archive(self, example: Tensor) -> Archive:
-        """The model as it is now. `example` is a few images."""
+    def _archive(self, example: Tensor, *, backward: bool = False) -> Archive:
+        """The model as it is now. `example` is a few images, and `backward` says whether gradients will be taken."""
         if self.model is None:
             raise RuntimeError(
                 "The strategy needs the model, but the request has none. Set reads_model = True in the strategy's "
                 "class, and pass the model to the sampler or the Request."
             )
-        with torch.inference_mode(False), seeded_globals(0):
+        with torch.inference_mode(False), torch.set_grad_enabled(backward), seeded_globals(0):
             return Archive(self.model, example, ways=self.ways, encoder=self._encoder)
 
     def _memory_for(self, images: int) -> FeatureMemory:
