@@ -302,3 +302,19 @@ def test_a_state_of_format_1_still_loads():
     expected.set_epoch(2)
     assert loaded.remaining() == [1]
     assert_same(tensors(loaded[1]), tensors(expected[1]))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "shots"),
+    [(DivergentSearch(), 1), (DivergentSearch(), None), (DivergentSearch(steps=1, quality=False), 1)],
+)
+def test_copies_of_an_image_never_land_in_different_classes(strategy, shots):
+    distinct = images(60)
+    data = torch.cat([distinct, distinct[:20], distinct[:1].expand(40, -1, -1, -1)])
+    tasks = DivergentTaskSampler(data, classifier(), ways=3, shots=shots, pool_size=50, strategy=strategy)
+    for index in range(5):
+        parts = [part[:] for name, part in tasks[index].items() if name != "value"]
+        found, labels = map(torch.cat, zip(*parts, strict=True))
+        shown = positions(found, distinct)
+        assert len(shown) == (18 if shots else 50)
+        assert len(set(zip(shown, labels.tolist(), strict=True))) == len(set(shown)) >= 18

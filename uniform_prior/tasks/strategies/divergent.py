@@ -12,7 +12,7 @@ from uniform_prior._migrations import pickled_search
 from uniform_prior._support.autocast import without_autocast
 from uniform_prior._support.checks import is_count, require
 from uniform_prior._support.global_random import seeded_globals
-from uniform_prior.images.reading import count_distinct
+from uniform_prior.features.rows import first_copies, in_blocks
 from uniform_prior.tasks.search.balance import most_confident
 from uniform_prior.tasks.search.head import require_finite
 from uniform_prior.tasks.search.inner_loop import search
@@ -30,7 +30,10 @@ _WORTHLESS = Rejection(
 _COLLAPSED = Rejection(
     "the teacher gave a class too few images", "Give the sampler shots=None, or use DivergentSearch(balanced=True)."
 )
-_ALIKE = Rejection("the pool had fewer distinct images than classes", "Check the dataset and its transform.")
+_ALIKE = Rejection(
+    "the pool had fewer distinct images than a task needs",
+    "Check the dataset and its transform, remove duplicates, or raise pool_size.",
+)
 _DIVERGED = Rejection("the teacher's output became NaN", "Lower teacher_lr.")
 _STEP_OPTIONS = ("teacher_lr", "index_lr", "robustness_lr", "dropout")
 
@@ -41,6 +44,7 @@ class DivergentSearch(SearchSettings, Strategy):
 
     By default the teacher gathers each class around a random image of the pool. It compares images by their features,
     averaged over small shifts and whitened, so that tasks do not merely repeat what the model already stresses.
+    Exact duplicates count as one image, so they never end up in different classes.
 
     With `steps`, it then runs the search of *Divergent Search for Few-Shot Image Classification*, whose equations the
     numbers below refer to. The teacher learns to evade the *index*, a linear head on the model's own features, while a
@@ -110,7 +114,7 @@ class DivergentSearch(SearchSettings, Strategy):
     def propose_batch(self, request: Request, generators: Sequence[torch.Generator]) -> list[Task | Rejection]:
         # The search trains copies, whatever mode the user's loop is in.
         with torch.inference_mode(False), torch.enable_grad():
-            pools = [request.draw(request.pool_size, generator) for generator in generators]
+            pools = [_copies_last(request.draw(request.pool_size, generator)) for generator in generators]
             archive = request._archive(pools[0][:4], backward=self.steps > 0 or not self._anchored)
             with without_autocast(archive.device), seeded_globals(request.seed):
                 scores, values, responded = search(self, archive, torch.stack(pools), generators)
@@ -122,7 +126,9 @@ class DivergentSearch(SearchSettings, Strategy):
         ]
 
     def _judge(self, request: Request, pool: Tensor, scores: Tensor, value: float, responded: bool) -> Task | Rejection:
-        if count_distinct(pool) < request.ways:  # balancing would deal copies of one image into classes
+        originals = _originals(pool)
+        distinct = int(originals.max()) + 1
+        if distinct < request.ways * (request.per_class or 1):
             return _ALIKE
         if not responded:
             return _UNCHANGED
@@ -130,12 +136,27 @@ class DivergentSearch(SearchSettings, Strategy):
             return _DIVERGED
         if value <= 0:
             return _WORTHLESS
+        scores = scores[:distinct]  # or balancing would deal the copies of an image into several classes
         labels = scores.argmax(1)
         if not self.balanced:
             if request.per_class is None:
-                return Task(pool, labels, value)
+                return Task(pool, labels[originals], value)
             if labels.bincount(minlength=request.ways).min() < request.per_class:
                 return _COLLAPSED
             scores = scores.masked_fill(labels[:, None] != torch.arange(request.ways, device="cpu"), -torch.inf)
-        rows, labels = most_confident(scores, request.per_class or len(pool))
+        rows, labels = most_confident(scores, request.per_class or distinct)
+        if request.per_class is None:  # the task is the whole pool, so copies join their originals
+            labels = torch.cat([labels, labels[rows.argsort()][originals[distinct:]]])
+            return Task(torch.cat([pool[rows], pool[distinct:]]), labels, value)
         return Task(pool[rows], labels, value)
+
+
+def _originals(pool: Tensor) -> Tensor:
+    """For each image, the position of the first that equals it."""
+    return first_copies(in_blocks(pool.flatten(1)))
+
+
+def _copies_last(pool: Tensor) -> Tensor:
+    """The first images become the anchors, which must differ."""
+    is_copy = _originals(pool) != torch.arange(len(pool), device="cpu")
+    return pool[is_copy.int().argsort(stable=True)]
