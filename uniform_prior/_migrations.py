@@ -73,8 +73,8 @@ def sampler_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
     if state.get("version") == 1:
         memory = {"positions": torch.empty(0, dtype=torch.int64), "features": torch.empty(0, 0)}
         state = {**state, "version": 2, "memory": memory}
-    if state.get("version") == 2:  # a run keeps the views with which it began
-        state = {**state, "version": 3, "views_by_channels": True}
+    if state.get("version") == 2:  # a run keeps the images and views with which it began
+        state = {**state, "version": 3, "began_before_0_3": True}
     return state
 
 
@@ -89,7 +89,7 @@ def pickled_sampler(attributes: dict[str, Any], tracker: type) -> dict[str, Any]
 def pickled_request(attributes: dict[str, Any]) -> dict[str, Any]:
     renamed = {"source": "_source", "encoder": "_encoder", "memory": "_memory"}  # since 0.1
     kept = {renamed.get(name, name): value for name, value in attributes.items() if name != "_keeper"}
-    return {"_views_by_channels": True} | kept
+    return {"_began_before_0_3": True} | kept
 
 
 def pickled_search(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, default_collate
 from torchvision.transforms import Normalize, ToTensor
 
-from uniform_prior import ImageFiles, embed, train_encoder
+from uniform_prior import DivergentTaskSampler, ImageFiles, embed, train_encoder
 from uniform_prior.images.preparation import Preparation
-from uniform_prior.tasks import ConvEncoder
+from uniform_prior.tasks import AugmentedViews, ConvEncoder, DivergentSearch, Request, Umtra
 
 PHOTOS = [
     Image.fromarray(
@@ -144,3 +144,38 @@ def test_later_images_come_at_the_size_at_which_an_encoder_learned(folder, make)
         encoder.load_state_dict(state)
     for data in (ImageFiles(folder), [Image.open(path) for path in sized.paths]):
         torch.testing.assert_close(embed(encoder, data)[0], embed(encoder, sized)[0])
+
+
+def first_task(images, model, **options):
+    return DivergentTaskSampler(images, model, ways=2, test_shots=1, **options)[0]["train"][:][0]
+
+
+@pytest.mark.parametrize("strategy", [DivergentSearch(), AugmentedViews(), Umtra(lambda images: images.clamp(0, 1))])
+def test_a_sampler_normalises_raw_images_once_and_floats_never(folder, strategy):
+    files, model = ImageFiles(folder, 40), resnet()
+    floats = torch.stack(list(files))
+    raw = first_task(files, nn.Sequential(IMAGENET, model), strategy=strategy)
+    for images in (files, [Image.open(path) for path in files.paths], (255 * floats).round().byte()):
+        torch.testing.assert_close(first_task(images, model, strategy=strategy), IMAGENET(raw))
+    assert first_task(floats, model, strategy=strategy).equal(
+        first_task(floats, nn.Sequential(nn.Identity(), model), strategy=strategy)
+    )
+
+
+def test_the_teacher_and_a_strategys_features_see_what_embed_would_show(folder):
+    model = timm.create_model("vit_tiny_patch16_224", img_size=40, depth=1, embed_dim=12, num_classes=0)
+    request, seen = Request(ImageFiles(folder), model), []
+    features = request.features(request.read(range(10), torch.Generator()))
+    torch.testing.assert_close(features, embed(model, ImageFiles(folder, 40))[0])
+    model.register_forward_pre_hook(lambda _, given: seen.append(float(given[0].min())))
+    assert first_task(ImageFiles(folder), model).shape == (2, 3, 40, 40)
+    assert set(seen) == {-1}  # black, for this model
+
+
+def test_a_samplers_run_from_an_earlier_release_keeps_its_raw_images(folder):
+    tasks = DivergentTaskSampler(ImageFiles(folder), resnet(), ways=2, test_shots=1, strategy=AugmentedViews())
+    state = tasks.state_dict() | {"version": 2}
+    del state["began_before_0_3"]
+    tasks.load_state_dict(state)
+    tasks.load_state_dict(tasks.state_dict())
+    assert tasks[0]["train"][:][0].equal(first_task(ImageFiles(folder), None, strategy=AugmentedViews()))

@@ -118,9 +118,10 @@ def photos(tmp_path):
     return ImageFiles(tmp_path, size=16)
 
 
-@pytest.mark.parametrize("pil", [False, True])
-def test_a_timm_model_learns_from_files_as_embed_will_show_them(photos, pil):
-    images = [Image.open(path) for path in photos.paths] if pil else photos
+@pytest.mark.parametrize("kind", ["files", "PIL", "bytes"])
+def test_a_timm_model_learns_from_files_as_embed_will_show_them(photos, kind):
+    in_bytes = (255 * torch.stack(list(photos))).round().byte()
+    images = {"files": photos, "PIL": [Image.open(path) for path in photos.paths], "bytes": in_bytes}[kind]
     encoder, config = trained(small_timm_model(), images=images), small_timm_model().pretrained_cfg
     by_hand = trained(nn.Sequential(Normalize(config["mean"], config["std"]), small_timm_model()), images=photos)
     assert_same_state(encoder, by_hand[1])

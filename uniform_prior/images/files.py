@@ -38,8 +38,8 @@ class ImageFiles(Dataset[Any]):
 
     Args:
         folder_or_paths: A folder, a file, or an iterable of both. Folders are searched recursively, following links.
-        size: The side in pixels, or (height, width). Without one, `embed` and `train_encoder` read the files at the
-            size that their model expects. Where that is not known, and everywhere else, it is 28.
+        size: The side in pixels, or (height, width). Without one, `embed`, `train_encoder` and `DivergentTaskSampler`
+            read the files at the size that their model expects. Where that is not known, and elsewhere, it is 28.
         channels: 1 for grey or 3 for RGB. The default is 1 if every file is stored as grey, and 3 otherwise. Finding
             that out can mean reading every file's header.
         labels: An integer or a string for each given path, in the given order. They are sorted with the files, and the

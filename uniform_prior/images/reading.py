@@ -74,9 +74,12 @@ class ImageSource:
             )
         return pixels
 
-    def holds_pil_images(self) -> bool:
+    def holds_raw_images(self) -> bool:
+        """Whether they are PIL images or bytes, which nobody can have normalised yet."""
         with seeded_globals(0):
-            return len(self) > 0 and is_pil_image(_image_of(self._items[0]))
+            image: Any = _image_of(self._items[0]) if len(self) else None
+        in_bytes = str(getattr(image, "dtype", "")).endswith("uint8") and image.shape[:-2] in ((1,), (3,))
+        return in_bytes or is_pil_image(image)
 
     @cached_property
     def _pil_channels(self) -> int:

@@ -3,6 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -48,7 +49,8 @@ class DivergentTaskSampler(Dataset[Episode]):
     Args:
         dataset: A tensor of images, a torch `Dataset` or a torchmeta dataset. Its labels are ignored.
         model: The live model, which is never changed: a classifier with a `ways`-wide linear head, or an encoder.
-            It may be None for a strategy that does not read it.
+            As in `train_encoder`, files, PIL images and `uint8` images are normalized for it, and `ImageFiles` without
+            a `size` are read at the one that it expects. It may be None for a strategy that does not read it.
         ways: Classes in a task.
         shots: Support images per class. None puts all `pool_size` images in the support set, as the paper does.
         test_shots: Query images per class. With 0, or with `shots=None`, tasks have no `"test"`.
@@ -103,13 +105,15 @@ class DivergentTaskSampler(Dataset[Episode]):
 
         self._request = request = Request(
             dataset,
-            model if self.strategy.reads_model else None,
+            model,
             ways=ways,
             per_class=None if shots is None else shots + test_shots,
             pool_size=pool_size,
             seed=seed,
             encoder=encoder,
         )
+        if not self.strategy.reads_model:
+            request.model = None  # it has said how to prepare the images, and a loader's workers need no copy
         if request.dataset_size < (needed := self.strategy._images_needed(request)):
             raise ValueError(
                 f"Too few images: a task needs {needed}, but the dataset has {request.dataset_size}. "
@@ -201,7 +205,7 @@ class DivergentTaskSampler(Dataset[Episode]):
             "epoch": self.epoch,
             "served": torch.tensor(sorted(self._epochs.served()), dtype=torch.int64, device="cpu"),
             "memory": self._memory().state_dict(),
-            "views_by_channels": self._request._views_by_channels,
+            "began_before_0_3": self._request._began_before_0_3,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -216,7 +220,7 @@ class DivergentTaskSampler(Dataset[Episode]):
         ]:
             raise ValueError(f"The saved sampler gave other tasks: {'; '.join(differences)}. Create this one alike.")
         self._memory().load_state_dict(state["memory"])
-        self._request.seed, self._request._views_by_channels = state["seed"], state["views_by_channels"]
+        self._request.seed, self._request._began_before_0_3 = state["seed"], state["began_before_0_3"]
         self._epochs.restore(state["epoch"], state["served"].tolist())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -238,7 +242,7 @@ class DivergentTaskSampler(Dataset[Episode]):
             for epoch, index in zip(epochs, indices, strict=True)
         ]
         with without_autocast("cpu"), wide_default_dtype():
-            tasks = self._find(generators)
+            tasks = [replace(task, images=self._request._normalised(task.images)) for task in self._find(generators)]
         self._epochs.note(indices, epochs, by_loader=by_loader)
         return [episode_of(task, self._shots, generator) for task, generator in zip(tasks, generators, strict=True)]
 

@@ -72,8 +72,9 @@ def train_encoder(
         images: `ImageFiles`, a tensor of shape (images, channels, height, width), or a dataset of tensors or PIL
             images of one size. Labels are ignored.
         encoder: Any module from images to features. It is trained in place and keeps its mode, and its frozen parts
-            run in eval mode. As in `embed`, files and PIL images are normalized for it, and `ImageFiles` without a
-            `size` are read at the one that it expects. The default is a new `ConvEncoder`, returned in eval mode.
+            run in eval mode. As in `embed`, files, PIL images and `uint8` images are normalized for it, and
+            `ImageFiles` without a `size` are read at the one that it expects. The default is a new `ConvEncoder`,
+            returned in eval mode.
         steps: The number of Adam steps, with a warm-up and a cosine schedule. 0 gives an untrained baseline.
         seed: The seed of every random choice. The global generators are left alone.
         augment: A function from a batch of images to views of them. By default, line drawings get
@@ -110,7 +111,7 @@ def train_encoder(
     steps, seed, batch_size = int(steps), int(seed), int(batch_size)  # a checkpoint cannot hold NumPy's numbers
     with torch.inference_mode(False), torch.enable_grad(), wide_default_dtype():
         preparation = None
-        if encoder is not None and (yields_image_files(images) or ImageSource(images).holds_pil_images()):
+        if encoder is not None and (yields_image_files(images) or ImageSource(images).holds_raw_images()):
             preparation = Preparation.of(encoder)
             images = with_files_changed(images, preparation.resized)
         source, shown = ImageSource(images), progress and int(os.environ.get("RANK", 0)) == 0

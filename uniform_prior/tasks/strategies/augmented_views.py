@@ -26,6 +26,8 @@ class AugmentedViews(Strategy):
     model. With `confusers` or `pseudo_labels` it also uses images that the model finds alike. It then needs
     `num_workers=0`, a task depends on those before it, and each rank has a state of its own to save.
 
+    Each item of the dataset counts as a class, so remove duplicates first.
+
     Args:
         augment: From a batch of images to a randomly changed batch of the same shape. By default the pixels choose
             between `Augmentation.for_strokes()` and `Augmentation.for_photos()`, as in `train_encoder`. Apply

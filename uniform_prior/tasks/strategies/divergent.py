@@ -115,11 +115,12 @@ class DivergentSearch(SearchSettings, Strategy):
         # The search trains copies, whatever mode the user's loop is in.
         with torch.inference_mode(False), torch.enable_grad():
             pools = [_copies_last(request.draw(request.pool_size, generator)) for generator in generators]
-            archive = request._archive(pools[0][:4], backward=self.steps > 0 or not self._anchored)
+            inputs = request._normalised(torch.stack(pools))
+            archive = request._archive(inputs[0, :4], backward=self.steps > 0 or not self._anchored)
             with without_autocast(archive.device), seeded_globals(request.seed):
-                scores, values, responded = search(self, archive, torch.stack(pools), generators)
+                scores, values, responded = search(self, archive, inputs, generators)
                 if scores.isnan().any():  # the model's fault, or else the teacher's
-                    require_finite(archive.features(archive.body[None], pools[0][None].to(archive.body)))
+                    require_finite(archive.features(archive.body[None], inputs[:1].to(archive.body)))
         return [
             self._judge(request, *found)
             for found in zip(pools, scores.cpu(), values.tolist(), responded.tolist(), strict=True)

@@ -14,6 +14,7 @@ from uniform_prior._support.checks import is_count, is_integer, require
 from uniform_prior._support.global_random import seeded_globals
 from uniform_prior.images.augmentation import Augmentation
 from uniform_prior.images.line_art import are_strokes
+from uniform_prior.images.preparation import Preparation, with_files_changed, yields_image_files
 from uniform_prior.images.reading import ImageSource
 from uniform_prior.images.views import sample_of
 from uniform_prior.tasks.memory import FeatureMemory
@@ -61,7 +62,14 @@ class Request:
         require(is_integer(ways) and ways >= 2, "ways", ways, "an integer of at least 2")
         require(per_class is None or is_count(per_class), "per_class", per_class, "a positive integer or None")
         require(is_integer(seed), "seed", seed, "an integer")
-        self._source = ImageSource(dataset)
+        self._source = self._sized = ImageSource(dataset)
+        self._normalise = None
+        if model is not None:
+            preparation = Preparation.of(model)
+            if are_files := yields_image_files(dataset):
+                self._sized = ImageSource(with_files_changed(dataset, preparation.resized))
+            if preparation.normalise and (are_files or self._source.holds_raw_images()):
+                self._normalise = preparation.normalise
         fewest = int(ways * (per_class or 1))
         if pool_size is None:
             wanted = PAPER_POOL_SIZE if per_class is None else max(2 * fewest, SMALLEST_POOL_SIZE)
@@ -70,7 +78,7 @@ class Request:
         self.model, self.ways, self.per_class = model, int(ways), per_class and int(per_class)
         self.pool_size, self.seed = int(pool_size), int(seed)
         self._encoder, self._memory = encoder, FeatureMemory(0)
-        self._views_by_channels = False  # true in a run that was saved before the pixels chose them
+        self._began_before_0_3 = False  # such a run keeps its images as they came, and the views that channels chose
 
     @property
     def dataset_size(self) -> int:
@@ -89,10 +97,14 @@ class Request:
         return self._source.choose(count, generator)
 
     def read(self, positions: Sequence[int] | Tensor, generator: torch.Generator) -> Tensor:
-        """The images at these positions, as floats. `generator` seeds the dataset's transforms."""
+        """The images at these positions, as floats. `generator` seeds the dataset's transforms.
+
+        They are not yet normalized for the model. `features` does that, and so does the sampler with the finished task.
+        """
         if isinstance(positions, Tensor) and positions.dtype == torch.bool:
             raise TypeError("request.read takes positions, but got a mask. Pass mask.nonzero().flatten().")
-        return self._source.read([int(position) for position in positions], generator)
+        source = self._source if self._began_before_0_3 else self._sized
+        return source.read([int(position) for position in positions], generator)
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
         """Distinct random images."""
@@ -101,6 +113,7 @@ class Request:
     @torch.no_grad()
     def features(self, images: Tensor) -> Tensor:
         """(images, width): what enters the model's head, or an encoder's output. A copy of the model computes them."""
+        images = self._normalised(images)
         archive = self._archive(images[:2])
         with without_autocast(archive.device):
             features = archive.features(archive.body[None], images.to(archive.device, archive.dtype)[None])[0]
@@ -110,14 +123,17 @@ class Request:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(pickled_request(state))
 
+    def _normalised(self, images: Tensor) -> Tensor:
+        return images if self._began_before_0_3 or self._normalise is None else self._normalise(images)
+
     def _preset(self, images: Tensor) -> Augmentation:
         """The default views of these images of the dataset."""
-        strokes = images.shape[1] == 1 if self._views_by_channels else self._holds_strokes
+        strokes = images.shape[1] == 1 if self._began_before_0_3 else self._holds_strokes
         return Augmentation.for_strokes() if strokes else Augmentation.for_photos()
 
     @cached_property
     def _holds_strokes(self) -> bool:
-        return are_strokes(sample_of(self._source))
+        return are_strokes(sample_of(self._sized))
 
     def _archive(self, example: Tensor, *, backward: bool = False) -> Archive:
         """The model as it is now. `example` is a few images, and `backward` says whether gradients will be taken."""
