@@ -17,6 +17,7 @@ from torch.nn.functional import normalize
 from allocations import largest_tensor
 from support import assert_same_state, run_page
 from uniform_prior import FewShotClassifier
+from uniform_prior.transfer.screening import are_lopsided, without_near_copies
 
 DIGITS, TRUTH = (torch.tensor(part) for part in load_digits(return_X_y=True))
 DIGITS = DIGITS.float()
@@ -123,6 +124,8 @@ def test_it_equals_a_naive_reference(counts, spare):
     seen, queries = rows[: known + spare], rows[-30:]
     classifier = FewShotClassifier().fit(seen[:known], classes[:known], seen[known:])
     points, mapped = (classifier.uniformizer(part).double().numpy() for part in (seen, queries))
+    if spare >= 10 and are_lopsided(normalize(seen), classes[:known]):
+        points = points[:known]
     expected = naive_log_chances(points, classes[:known].numpy(), mapped)
     np.testing.assert_allclose(classifier(queries).softmax(1), np.exp(expected), atol=0.01)
 
@@ -156,16 +159,28 @@ def test_awkward_unlabelled_rows_do_no_harm(choose):
     assert np.mean([accuracy(fit(few, choose(rest)), 5) - accuracy(fit(few), 5) for few, rest in draws]) > -0.015
 
 
-def test_of_two_classes_unlabelled_rows_of_one_do_no_harm_and_rows_of_both_help():
-    gains, fresh = [], FRESH[torch.isin(TRUTH[FRESH], torch.tensor([3, 8]))]
-    for seed in range(8):
-        few, rest = draw([0, 0, 0, 2, 0, 0, 0, 0, 2], seed)
-        spares = [rest[torch.isin(TRUTH[rest], torch.tensor(digits))] for digits in ([], [3], [8], [3, 8])]
+@pytest.mark.parametrize("count", [1, 2])
+def test_of_two_classes_unlabelled_rows_of_one_do_no_harm_and_rows_of_both_help(count):
+    gains = []
+    for seed, pair in enumerate(torch.combinations(torch.tensor([1, 2, 3, 5, 7, 8, 9])).tolist()):
+        few, rest = draw([count * (digit in pair) for digit in range(10)], seed)
+        fresh, *spares = (
+            rows[torch.isin(TRUTH[rows], torch.tensor(digits))]
+            for rows, digits in [(FRESH, pair), (rest, []), (rest, pair[:1]), (rest, pair[1:]), (rest, pair)]
+        )
         alone, *others = ((fit(few, spare).predict(DIGITS[fresh]) == TRUTH[fresh]).float().mean() for spare in spares)
         gains.append([other - alone for other in others])
-    threes, eights, both = np.mean(gains, 0)
-    assert min(threes, eights) > -0.01
+    first, second, both = np.mean(gains, 0)
+    assert min(first, second) > -0.01
     assert both > 0.01
+
+
+def test_the_labels_of_tight_classes_are_not_taken_for_copies():
+    """Two classes are tight and close together, as plain sky and water are, and three are loose."""
+    classes, centres = torch.arange(300) % 5, torch.randn(5, 16)
+    centres[1] = centres[0] + 0.03 * torch.randn(16)
+    rows = centres[classes] + torch.randn(300, 16) * torch.tensor([0.05, 0.05, 1, 1, 1])[classes, None]
+    assert len(without_near_copies(normalize(rows), classes[:20])[1]) >= 18
 
 
 def test_near_copies_of_labelled_rows_change_nothing():
@@ -270,7 +285,7 @@ def test_bad_input_and_bad_states_are_named_and_keep_the_earlier_fit(fitted):
         (lambda: classifier.fit(rows, labels[1:]), "19 labels for 20 samples"),
         (lambda: classifier.fit(rows.log(), labels), "Sample 0 of features holds NaN"),
         (lambda: classifier.fit(rows, labels, rows.log()), "Sample 0 of unlabelled holds NaN"),
-        (lambda: classifier.fit(rows, labels, rows[:, 1:]), "unlabelled rows have width 63"),
+        (lambda: classifier.fit(rows, labels, rows[:, 1:]), "unlabelled samples have width 63"),
         (lambda: classifier.fit(rows[:2, :1], [0, 1]), "width 2 to 16,384"),
         (lambda: classifier.fit(rows[:1].expand(20_001, 64), torch.arange(20_001) % 2), "up to 20,000 labels"),
         (lambda: classifier.fit(rows[:1].expand(2001, 64), range(2001)), "got 2,001 of 2,001"),

@@ -1,4 +1,4 @@
-"""A classifier for a frozen model's features, from a few labels and any unlabelled rows."""
+"""A classifier for a frozen model's features, from a few labels and any unlabelled samples."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -15,10 +15,12 @@ from uniform_prior.features.columns import column_keys, require_same_order
 from uniform_prior.features.rows import as_rows, first_copies, in_blocks, precise, require_finite, unit_length
 from uniform_prior.transfer.classifier import FittedClassifier, class_tensors
 from uniform_prior.transfer.logistic import fit_logistic
-from uniform_prior.transfer.screening import screened
+from uniform_prior.transfer.screening import FEWEST_UNLABELLED, are_lopsided, without_near_copies
 from uniform_prior.transfer.uniformizer import MIN_ROWS, SAMPLE_SIZE, Uniformizer
 
 MAX_LABELS, MAX_CLASSES = 20_000, 2000
+# Centring fully on a class that dominates would scatter it. Among more classes that costs little, and centring gains.
+FEW_CLASSES, THEIR_CENTRING = 5, 0.5
 
 
 class FewShotClassifier(FittedClassifier):
@@ -61,7 +63,7 @@ class FewShotClassifier(FittedClassifier):
             labels: An integer, boolean or string for each sample. None, NaN or -1 marks a sample as unlabelled. There
                 may be up to 20,000 labels of 2,000 classes.
             unlabelled: More features from the same model, of which at most 8,192 are used. They may be imbalanced and
-                may contain other classes. With up to four classes, they are ignored if they are far from an even mix.
+                may contain other classes. With up to five classes, an uneven mix serves only to fit the `Uniformizer`.
         """
         rows = as_rows(features).detach()
         given = as_labels(labels, len(rows))
@@ -82,7 +84,7 @@ class FewShotClassifier(FittedClassifier):
         others = rows[:0] if unlabelled is None else as_rows(unlabelled, "unlabelled").detach()
         if others.shape[1] != width:
             raise ValueError(
-                f"The features have width {width}, but the unlabelled rows have width {others.shape[1]}. "
+                f"The features have width {width}, but the unlabelled samples have width {others.shape[1]}. "
                 "Take both from the same model and layer."
             )
         require_same_order(column_keys(features), unlabelled, "unlabelled", "features")
@@ -91,14 +93,16 @@ class FewShotClassifier(FittedClassifier):
         warn_of_minus_ones(given.minus_ones)
 
         with torch.no_grad(), torch.device("cpu"), without_autocast("cpu"):
-            directions, classes = screened(*_distinct_directions(rows, given.numbers, others))
+            directions, classes = without_near_copies(*_distinct_directions(rows, given.numbers, others))
+            one_may_dominate = len(given.classes) <= FEW_CLASSES and len(directions) - len(classes) >= FEWEST_UNLABELLED
+            taught = len(classes) if one_may_dominate and are_lopsided(directions, classes) else len(directions)
             directions = directions.to(rows.device)
             if directions.any(1).sum() >= MIN_ROWS:
-                uniformizer.fit(directions, across_ranks=False)
+                uniformizer.fit(directions, across_ranks=False).centre.mul_(THEIR_CENTRING if one_may_dominate else 1)
             else:
                 plain = {"compression": torch.zeros(()), "centre": torch.zeros(width), "matrix": torch.eye(width)}
                 uniformizer._store(rows.device, **plain)
-            weight, bias = fit_logistic(uniformizer(directions).cpu(), classes)
+            weight, bias = fit_logistic(uniformizer(directions[:taught]).cpu(), classes)
         self.uniformizer = uniformizer
         self._store(rows.device, weight=weight, bias=bias, **class_tensors(given.classes))
         self._store_columns(column_keys(features))
