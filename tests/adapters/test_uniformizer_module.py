@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import SentenceTransformer, models
 
 from adapters.host_checks import assert_same_state, isolated_accelerate  # noqa: F401
 from adapters.sentence_models import ANCHORS, POSITIVES, cached, make_trainer, sentence_model
@@ -76,6 +76,16 @@ def test_the_model_trains_through_it_and_resumes(model, tmp_path):
     assert_same_state(resumed.state_dict(), model.state_dict())
     assert_same_state(model[-1].state_dict(), start[-1].state_dict())
     assert not torch.allclose(encoded(model), encoded(start))
+
+
+def test_each_route_of_a_router_can_end_with_its_own(tmp_path):
+    bare = sentence_model(tmp_path / "bert")
+    fits = {task: Uniformizer().fit(encoded(bare) + shift) for shift, task in enumerate(["query", "document"])}
+    router = models.Router.for_query_document(*([*bare, UniformizerModule(fit)] for fit in fits.values()))
+    SentenceTransformer(modules=[router], device="cpu").save(str(tmp_path / "routed"), create_model_card=False)
+    for task, fit in fits.items():
+        found = loaded(tmp_path / "routed").encode(TEXTS, task=task, convert_to_tensor=True)
+        torch.testing.assert_close(found, fit(encoded(bare)))
 
 
 def test_mistakes_are_named(model):

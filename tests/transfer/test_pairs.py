@@ -61,7 +61,7 @@ def test_units_types_and_the_hosts_modes_make_no_difference():
 @pytest.mark.parametrize(
     ("queries", "gallery", "message"),
     [
-        (torch.ones(20, 4), torch.ones(21, 4), "one gallery row for each"),
+        (torch.ones(20, 4), torch.ones(21, 4), "a match for each"),
         (torch.ones(20, 4), torch.ones(20, 5), "one width"),
         (torch.ones(5, 4), torch.ones(5, 4), "at least 10"),
         (*torch.ones(2, 1, 1).expand(2, 10**6, 100_352), "up to 4,096"),

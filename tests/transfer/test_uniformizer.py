@@ -106,9 +106,9 @@ def iris():
     ("change", "data", "least_loss"),
     [
         ({"long_tail": -torch.inf}, isotropic(200), 0.02),
-        ({"ridge": 0}, isotropic(100, 256, 2.5), 0.01),
         ({"stretch": 0}, isotropic(5), 0.02),
         ({"least_ridge": 0}, iris(), 0.02),
+        ({"even_lengths": False}, iris(), 0.02),
         ({"few_dimensions": 0}, iris(), 0.1),
     ],
 )
@@ -119,6 +119,24 @@ def test_the_constants_that_the_benchmark_does_not_need_protect_other_data(chang
     assert retrieval(kept, labels)["map@r"] > retrieval(changed, labels)["map@r"] + least_loss
 
 
+@pytest.mark.parametrize(("count", "labelled"), [(100, False), (100, True), (1000, True)])
+def test_a_sample_of_isotropic_features_does_not_harm_new_classes(count, labelled):
+    features, labels = isotropic(120, 256, 2.5)
+    fitted, new = torch.where(labels < 50)[0][:count], labels >= 50
+    uniform = Uniformizer().fit(features[fitted], labels[fitted] if labelled else None)
+    before, after = (retrieval(each, labels[new])["map@r"] for each in (features[new], uniform(features[new])))
+    assert after > before - 0.005
+
+
+def test_a_narrow_table_is_not_harmed():
+    (features, labels), gains = iris(), []
+    for _ in range(20):
+        fitted, scored = torch.randperm(150).chunk(2)
+        before, after = features[scored], Uniformizer().fit(features[fitted])(features[scored])
+        gains.append(retrieval(after, labels[scored])["map@r"] - retrieval(before, labels[scored])["map@r"])
+    assert np.mean(gains) > -0.005
+
+
 def test_the_labels_of_a_few_classes_do_not_harm_new_ones():
     features, labels = crowded(4, 200)
     assert gain(Uniformizer().fit(features, labels)) > gain(Uniformizer().fit(features)) - 0.03
@@ -127,6 +145,11 @@ def test_the_labels_of_a_few_classes_do_not_harm_new_ones():
 def test_only_columns_with_a_long_tail_are_compressed():
     features = torch.randn(1000, 32)
     assert Uniformizer().fit(features).compression == 0 < Uniformizer().fit(features.relu()).compression
+
+
+def test_a_tail_that_is_one_of_a_few_classes_is_not_compressed():
+    features = (4 * torch.eye(5).repeat(200, 20) + torch.randn(1000, 100)).relu()
+    assert Uniformizer().fit(features).compression == 0
 
 
 @pytest.mark.parametrize("labels", [-7 * np.arange(800), ["one class"] * 800])
@@ -249,9 +272,9 @@ def test_ranks_fit_their_shards_and_end_alike(tmp_path):
         assert_identical(first[name], second[name])
     torch.testing.assert_close(first["shards"], Uniformizer().fit(features)(features), atol=1e-3, rtol=0)
     assert_identical(second["alone"], Uniformizer().fit(features[100:])(features))
-    assert "Rank 1 could not read its rows: Sample 0" in first["NaN"]
+    assert "Rank 1 could not read its features: Sample 0" in first["NaN"]
     assert "NaN" in second["NaN"]
-    assert "at least 10 rows" in first["too few"] == second["too few"]
+    assert "at least 10 samples" in first["too few"] == second["too few"]
 
 
 @pytest.mark.parametrize("width", [None, 8])
@@ -281,7 +304,7 @@ def test_it_is_exported_with_a_model_for_any_batch_size():
     [
         ((torch.rand(50, 48).index_fill(0, torch.tensor(31), torch.nan),), "Sample 31 of features holds NaN"),
         (([torch.rand(20, 48), torch.full((2, 48), torch.inf)],), "Sample 20 of features"),
-        ((torch.rand(9, 48),), "at least 10 rows"),
+        ((torch.rand(9, 48),), "at least 10 samples"),
         ((torch.zeros(50, 48),), "not all zeros, but got 0"),
         ((iter([]),), "but got 0"),
         ((torch.ones(50, 48),), "point the same way"),

@@ -16,7 +16,7 @@ _Module: Any = object  # stands for the library's class, which derive_module put
 class _HoldsUniformizer(_Module):
     """A fitted `Uniformizer` as the last module of a `SentenceTransformer`.
 
-    Append it to the model. `encode` then returns the `Uniformizer`'s rows, and `save` keeps the module. From release 6
+    Append it to the model. `encode` then returns the `Uniformizer`'s output, and `save` keeps it too. From release 6
     of sentence-transformers, loading such a model needs `trust_remote_code=True`. For a model with two encoders, such
     as CLIP, apply `Uniformizer.for_pairs` to the results of `encode` instead.
 
@@ -54,7 +54,7 @@ class _HoldsUniformizer(_Module):
 
     def forward(self, features: dict[str, Any]) -> dict[str, Any]:
         if "sentence_embedding" not in features:
-            raise ValueError("UniformizerModule needs one embedding a text. Put it after the model's pooling.")
+            raise ValueError("UniformizerModule needs one embedding per text. Put it after the model's pooling.")
         features["sentence_embedding"] = self.uniformizer(features["sentence_embedding"])
         return features
 

@@ -28,7 +28,7 @@ class FittedClassifier(FittedModule):
 
     @torch.no_grad()
     def predict(self, features: Features) -> Any:
-        """The label of each row, from `classes`."""
+        """The label of each sample, from `classes`."""
         rows = self._checked(features)
         require_finite(rows)
         best = best_classes(self._scorer(rows), rows, len(self.class_ids))

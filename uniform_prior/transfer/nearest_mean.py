@@ -62,7 +62,7 @@ class NearestMean(FittedClassifier):
         return self
 
     def forward(self, features: Features) -> Tensor:
-        """Logits, linear in the features: minus half the squared distance to each mean, up to one constant a row."""
+        """Logits, linear in the features: minus half the squared distance to each mean, up to a constant per sample."""
         rows = precise(self._checked(features))
         means = self.means.to(rows)
         centre = means.mean(0)

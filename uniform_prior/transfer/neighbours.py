@@ -21,13 +21,20 @@ def nearest_rows(rows: Tensor, count: int) -> Tensor:
     return torch.cat(found)
 
 
-def between_neighbours(rows: Tensor, count: int, *, searched: Tensor | None = None) -> Tensor:
-    """Half the covariance of the differences between neighbours, which may be `searched` for in another space."""
+def between_neighbours(rows: Tensor, count: int, *, searched: Tensor | None = None, evenly: bool = False) -> Tensor:
+    """Half the covariance of the differences between neighbours, which may be `searched` for in another space.
+
+    With `evenly`, they are first scaled to one length, their root mean square. The long ones tend to cross classes.
+    """
     neighbours = nearest_rows(rows if searched is None else searched, count)
-    covariance = rows.new_zeros(rows.shape[1], rows.shape[1])
+    covariance, squares = rows.new_zeros(rows.shape[1], rows.shape[1]), rows.new_zeros(())
     for others in neighbours.T:
         differences = rows[: len(others)] - rows[others]
+        if evenly:
+            squares, differences = squares + differences.square().sum(), unit_length(differences)
         covariance.addmm_(differences.T, differences)
+    if evenly:
+        covariance *= squares / neighbours.numel()
     return covariance.div_(2 * neighbours.numel())
 
 

@@ -43,7 +43,7 @@ def draw_sample(
     try:
         mine = _local_sample(features, labels, size, check_width, shard=rank())
     except Exception as error:
-        from_each_rank(f"Rank {rank()} could not read its rows: {error}")  # or the others would wait for ever
+        from_each_rank(f"Rank {rank()} could not read its features: {error}")  # or the others would wait for ever
         raise
     outlines = from_each_rank(mine.without_rows())
     if failures := [outline for outline in outlines if isinstance(outline, str)]:

@@ -21,13 +21,14 @@ from uniform_prior.transfer.neighbours import distinct_rows
 from uniform_prior.transfer.pairs import fit_pair_maps
 from uniform_prior.transfer.sample import Sample, draw_sample
 from uniform_prior.transfer.spreading import compressed, spread, spread_on_cpu
-from uniform_prior.transfer.whitening import fit_whitening
+from uniform_prior.transfer.whitening import dimensions_of, fit_whitening
 
 SAMPLE_SIZE = 8192
 MAX_WIDTH = 16_384  # the matrix then takes 1 GiB
 MAX_PAIRED_WIDTH = 4096  # cross-validation decomposes two dozen square matrices
 MIN_ROWS = 10
 _LONG_TAIL, _COMPRESSION = 0.5, 2.0  # the columns' mean skewness, and the compression of an entry of average size
+_COLLAPSED = 10  # dimensions. In fewer, a long tail is a class, which a root would draw towards the others
 
 
 class Uniformizer(FittedModule):
@@ -37,8 +38,8 @@ class Uniformizer(FittedModule):
     has no trainable parameters. Once fitted, it maps each embedding to one of unit length, independently of the rest of
     its batch, and gradients pass through it.
 
-    `fit` is for the embeddings of one encoder. If queries and gallery come from two, as in image-text search, use
-    `for_pairs`.
+    `fit` is for finding samples of the same kind and class. If queries differ in kind from the gallery, as in
+    image-text search, use `for_pairs`.
 
     An embedding that contains NaN raises an error on a CPU without gradients. Elsewhere it comes back as NaN, which
     avoids waiting for a GPU and lets a `GradScaler` skip the step.
@@ -114,7 +115,7 @@ class Uniformizer(FittedModule):
 
     @classmethod
     def for_pairs(cls, queries: Features, gallery: Features) -> tuple["Uniformizer", "Uniformizer"]:
-        """Fits one Uniformizer for the queries and one for the gallery, where they come from two encoders.
+        """Fits one Uniformizer for the queries and one for the gallery, where they differ in kind or in encoder.
 
         It is a regularized canonical correlation analysis, on at most 8,192 pairs. Unless five-fold cross-validation
         shows a gain of two standard errors, it warns, and both modules only scale embeddings to unit length. Save both
@@ -139,9 +140,9 @@ class Uniformizer(FittedModule):
         (count, width), device = sides["queries"].shape, sides["queries"].device
         if sides["gallery"].shape != (count, width) or count < MIN_ROWS or width > MAX_PAIRED_WIDTH:
             raise ValueError(
-                f"for_pairs needs at least {MIN_ROWS} queries and one gallery row for each, of one width up to "
+                f"for_pairs needs at least {MIN_ROWS} queries and a match for each, of one width up to "
                 f"{MAX_PAIRED_WIDTH:,}, but got the shapes {(count, width)} and {tuple(sides['gallery'].shape)}. "
-                "Pass the two encoders' outputs, and repeat a row that matches several."
+                "Pass the two encoders' outputs, and repeat an embedding that matches several."
             )
         for name, rows in sides.items():
             require_finite(rows, name)
@@ -150,8 +151,8 @@ class Uniformizer(FittedModule):
             maps = fit_pair_maps(*(unit_length(precise(rows[chosen])).float().cpu() for rows in sides.values()))
         if maps is None:
             warnings.warn(
-                f"No map clearly improved the search among these {count:,} pairs, so both Uniformizers only scale rows "
-                "to unit length. Give more pairs, and check that each query lies in the same row as its match.",
+                f"No map clearly improved the search among these {count:,} pairs, so both Uniformizers only scale "
+                "embeddings to unit length. Give more pairs, and check that queries and matches are in the same order.",
                 stacklevel=2,
             )
             maps = 2 * [(torch.zeros(width), torch.eye(width))]
@@ -188,18 +189,18 @@ class Uniformizer(FittedModule):
         count, width = sample.rows.shape
         if count < MIN_ROWS:
             raise ValueError(
-                f"A Uniformizer needs at least {MIN_ROWS} rows that are not all zeros, but got {count}. "
+                f"A Uniformizer needs at least {MIN_ROWS} samples that are not all zeros, but got {count}. "
                 "Fit on more: 100 give part of the gain, and a few thousand all of it."
             )
         narrower = None if self.width == width else self.width
         sample = replace(sample, rows=unit_length(sample.rows).float())
         sample = sample[distinct_rows(sample.rows)]
         if len(sample.rows) == 1:
-            raise ValueError("All rows of the features point the same way. Check the layer that they come from.")
+            raise ValueError("All the embeddings point the same way. Check the layer that they come from.")
         if len(sample.rows) <= (narrower or 0):
             raise ValueError(
-                f"width={narrower} needs more distinct rows than that, but the features hold {len(sample.rows)}. "
-                "Lower width, or add rows."
+                f"width={narrower} needs more distinct samples than that, but the features hold {len(sample.rows)}. "
+                "Lower width, or add samples."
             )
         compression = _compression_for(sample.rows)
         centre, matrix = fit_whitening(compressed(sample.rows, compression), sample.labels, narrower)
@@ -215,4 +216,5 @@ def _compression_for(directions: Tensor) -> Tensor:
     deviations = directions - directions.mean(0)
     variances = deviations.square().mean(0).clamp(min=1e-20)
     skewness = (deviations.pow(3).mean(0) / variances.sqrt()).sum() / variances.sum()
-    return _COMPRESSION * (skewness > _LONG_TAIL).to(skewness) * len(variances) ** 0.5
+    helps = (skewness > _LONG_TAIL) & (dimensions_of(deviations) > _COLLAPSED)
+    return _COMPRESSION * helps.to(skewness) * len(variances) ** 0.5

@@ -3,13 +3,14 @@
 Like rows are classmates where there are labels, and neighbours otherwise. For n centred rows of width d:
 
     T = the covariance of the rows
-    N = half the covariance of the differences between each row and its k nearest neighbours
+    N = half the covariance of the differences between each row and its k nearest neighbours, all scaled to one length
     W, B = the covariances within and between the C classes of several rows
-    τ = (the rows in those classes - C) / n                      the trust in the labels, which is 0 unless C > 1
+    L(T) = the Ledoit-Wolf shrinkage: the fraction of T's squared distance from a multiple of I that is sampling noise
+    τ = (1 - L(W)⁴) (the rows in those classes - C) / n          the trust in the labels, which is 0 unless C > 1
     ε = e / √C                                                   the signal that every direction is granted
 
     noise = (1 - τ) N + τ W                                                                              (1)
-    λ = tr(noise) (max(1, c (tr N / tr T)²) / d + 1 / n) (a + b / C)^τ                                   (2)
+    λ = tr(noise) (max(1, c (tr N / tr T)²) / d + 1 / n) (a + b / C)^τ / (1 - L(T))^(1 - τ)              (2)
     t, V = the eigenvalues and eigenvectors of T + τ (1 - ε) (B - T), once noise + λI is whitened        (3)
     matrix = (noise + λI)^(-1/2) V diag((1 + t)^(s (1 - τ)) ((t + ε) / (t + κ))^(τ / 2))                 (4)
 
@@ -29,6 +30,7 @@ _STRETCH = 0.1  # s
 _LEAST_SIGNAL = 0.3  # e. The fewer the fitted classes, the more new ones need the directions in which those are alike
 _FULL_SIGNAL = 0.4  # κ
 _FEW_DIMENSIONS = 3.0
+_MOST_SHRINKAGE = 0.999  # keeps λ finite
 _LEAST_SHARE = 0.01  # of the mean, which gives a row of zeros a direction
 
 
@@ -43,10 +45,14 @@ def fit_whitening(points: Tensor, labels: Tensor | None, width: int | None) -> t
 def _share_to_subtract(mean: Tensor, centred: Tensor, matrix: Tensor) -> Tensor:
     """All of the mean, except in few dimensions: some class then lies at it, and unit length would scatter that one."""
     rows = centred @ matrix
-    products = (rows @ rows.T if len(rows) < rows.shape[1] else rows.T @ rows) / len(rows)
-    dimensions = products.trace().square() / products.square().sum()  # the participation ratio
-    distance = _FEW_DIMENSIONS / dimensions * products.trace().sqrt()  # which the origin keeps from the mean
+    distance = _FEW_DIMENSIONS / dimensions_of(rows) * rows.norm() / len(rows) ** 0.5  # from the origin to the mean
     return (1 - distance / (mean @ matrix).norm()).clamp(min=_LEAST_SHARE)
+
+
+def dimensions_of(centred: Tensor) -> Tensor:
+    """About how many directions hold the variance: the participation ratio."""
+    products = centred @ centred.T if len(centred) < centred.shape[1] else centred.T @ centred
+    return products.trace().square() / products.square().sum()
 
 
 def _whitening_matrix(centred: Tensor, labels: Tensor | None, width: int | None) -> Tensor:
@@ -73,16 +79,26 @@ def _matrix(centred: Tensor, labels: Tensor | None, width: int | None, *, column
 
     signal = centred.T @ centred / len(centred)
     # Neighbours are found twice, since those of whitened rows are more often of the same class.
-    noise = between_neighbours(centred, _NEIGHBOURS)
-    noise = between_neighbours(centred, _NEIGHBOURS, searched=centred @ whitening_of(noise, 1)[0])
+    noise = between_neighbours(centred, _NEIGHBOURS, evenly=True)
+    noise = between_neighbours(centred, _NEIGHBOURS, searched=centred @ whitening_of(noise, 1)[0], evenly=True)
+    shrinkage = _shrinkage(centred, signal, len(centred), columns)
     ridge, trust, count = (_RIDGE * (noise.trace() / signal.trace()) ** 2).clamp(min=1), 0.0, 1
-    if labels is not None and (classes := _class_covariances(centred, labels)):
+    if labels is not None and (classes := _class_covariances(centred, labels, columns)):
         within, between, trust, count = classes
         noise, signal = noise.lerp(within, trust), signal.lerp(between, trust * (1 - _LEAST_SIGNAL / count**0.5))
-    whitening, level = whitening_of(noise, ridge, (_LABELLED_RIDGE + _FEW_CLASSES / count) ** trust)
+    scale = (_LABELLED_RIDGE + _FEW_CLASSES / count) ** trust / (1 - shrinkage) ** (1 - trust)
+    whitening, level = whitening_of(noise, ridge, scale)
     ratios, directions = spectrum(whitening @ signal @ whitening / level)
     matrix = whitening @ directions * _weights(ratios, trust, count)
     return matrix @ directions.T if width is None else matrix[:, -width:].flip(1)
+
+
+def _shrinkage(deviations: Tensor, covariance: Tensor, freedom: int, columns: int) -> float:
+    """L. It nears 1 for isotropic features, where the fit would only learn what the sample happens to hold."""
+    square = covariance.square().sum()
+    by_chance = (deviations.square().sum(1).square().mean() - square) / freedom
+    distance = (square - covariance.trace() ** 2 / columns).clamp(min=1e-37)
+    return min(float(by_chance / distance), _MOST_SHRINKAGE)
 
 
 def _weights(ratios: Tensor, trust: float, classes: int) -> Tensor:
@@ -91,7 +107,7 @@ def _weights(ratios: Tensor, trust: float, classes: int) -> Tensor:
     return (1 + ratios) ** (_STRETCH * (1 - trust)) * share_of_signal ** (trust / 2)
 
 
-def _class_covariances(centred: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, float, int] | None:
+def _class_covariances(centred: Tensor, labels: Tensor, columns: int) -> tuple[Tensor, Tensor, float, int] | None:
     """W, B, τ and C, if at least two classes have several rows."""
     _, members, sizes = labels.unique(return_inverse=True, return_counts=True)
     usable = (labels != NO_LABEL) & (sizes[members] > 1)
@@ -101,7 +117,10 @@ def _class_covariances(centred: Tensor, labels: Tensor) -> tuple[Tensor, Tensor,
     rows, members, freedom = centred[usable.to(centred.device)], members.to(centred.device), len(members) - len(sizes)
     means = (rows.new_zeros(len(sizes), rows.shape[1]).index_add_(0, members, rows) / sizes.to(rows)[:, None])[members]
     residuals = rows - means
-    return residuals.T @ residuals / freedom, means.T @ means / len(rows), freedom / len(centred), len(sizes)
+    scatter = residuals.T @ residuals
+    # If classmates differ alike in all directions, nothing suggests that new classes lie where the labelled ones do.
+    trust = (1 - _shrinkage(residuals, scatter / len(rows), freedom, columns) ** 4) * freedom / len(centred)
+    return scatter / freedom, means.T @ means / len(rows), trust, len(sizes)
 
 
 def spectrum(covariance: Tensor) -> tuple[Tensor, Tensor]:
