@@ -11,7 +11,7 @@ from support import ROOT, code_blocks
 
 NAMES = sorted(script.stem for script in (ROOT / "tutorials").glob("*.py"))
 SHORT = {
-    "few_shot": {"BACKBONE": "test_resnet", "PRETRAINED": False},
+    "few_shot": {"BACKBONE": "test_vit", "PRETRAINED": False},
     "new_domain": {"STEPS": 300},
     "regularize": {"STEPS": 150, "SEEDS": 2},
     "search_index": {"GALLERY": 400, "QUERIES": 100, "PRETRAINED": False},
@@ -46,7 +46,8 @@ assert scores["Uniformizer"]["map@r"] > scores["unit length"]["map@r"] + 0.1 * P
 def run_in_a_kernel(sources, folder):
     """What the cells print. None may warn."""
     strict = "import warnings; warnings.filterwarnings('error', category=UserWarning, module='uniform_prior|__main__')"
-    notebook = new_notebook(cells=[new_code_cell(source) for source in (strict, *sources)])
+    seeded = "import torch; torch.manual_seed(0); del torch"  # the short runs' backbones have random weights
+    notebook = new_notebook(cells=[new_code_cell(source) for source in (strict, seeded, *sources)])
     NotebookClient(notebook, kernel_name="python3", startup_timeout=300).execute(cwd=folder)
     return "".join(out.text for cell in notebook.cells for out in cell.outputs if out.get("name") == "stdout")
 
