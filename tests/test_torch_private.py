@@ -42,6 +42,11 @@ def test_in_func_transform(transform):
     assert (seen, private.in_func_transform()) == ([True], False)
 
 
+def test_map_tensors():
+    nested = ({"first": torch.ones(2), "name": "kept"}, [torch.ones(3), None])
+    assert private.map_tensors(len, nested) == ({"first": 2, "name": "kept"}, [3, None])
+
+
 def test_after_this_backward():
     events, first = [], leaf()
     second = first * 2

@@ -7,11 +7,13 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils._pytree import tree_map_only
 
 # Pooling adds a few nodes between the features and the model's own graph.
 _NODES_TO_SEARCH = 32
@@ -44,6 +46,11 @@ def is_replica(module: nn.Module) -> bool:
 def inside_compiled(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` wrapped in this one, if it did."""
     return dict(module.named_children()).get("_orig_mod")
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A copy of nested tuples, lists, dicts and model outputs, with `function` applied to each tensor."""
+    return tree_map_only(Tensor, function, value)
 
 
 def after_this_backward(function: Callable[[], None]) -> None:

@@ -50,7 +50,9 @@ class EntropyFloor(Divergence):
     of more than 64 samples are measured in groups of 64. Where the centred features are shorter than 1, the gradient is
     scaled down by their length so that it stays bounded. `stats()` reports `entropy`, `entropy_floor` and `acting`.
 
-    It cannot see your task loss, and may overpower a very small one. In a regression, standardise the targets.
+    It never pulls harder than your task. When one `backward()` brings both gradients to the regularized features, the
+    term's is shortened to at most the length of the other. Under `torch.compile`, this needs a layer that returns a
+    plain tensor.
 
     Args:
         share: Sets the floor, which is the entropy of features that spread evenly over this fraction of the available
@@ -71,6 +73,7 @@ class EntropyFloor(Divergence):
 
     recommended_weight = 0.1
     _reads_the_prior = False
+    _caps_gradient = True
 
     def __post_init__(self) -> None:
         require(is_number(self.share) and 0 < self.share < 1, "share", self.share, "a number between 0 and 1")

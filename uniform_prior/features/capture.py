@@ -20,6 +20,7 @@ from uniform_prior._support.torch_private import (
     in_func_transform,
     in_reentrant_checkpoint,
 )
+from uniform_prior.features.gradient_cap import Fork, can_cap
 from uniform_prior.features.pooling import Pooling, Reduced, tensor_of
 
 MAX_TRAINING_PASSES = 64
@@ -123,24 +124,27 @@ class _Hook:
     def clear(self, why_none: str) -> None:
         self.training_passes, self.eval_passes, self.why_none = _NO_TRAINING_PASSES, _NO_EVAL_PASSES, why_none
 
-    def on_input(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.on_call(layer, (), None, args[0] if args else next(iter(kwargs.values()), None))
+    def on_input(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        copy = self.on_call(layer, (), None, args[0] if args else next(iter(kwargs.values()), None))
+        return ((copy, *args[1:]), kwargs) if args and copy is not None else None
 
-    def on_output(self, layer: nn.Module, args: tuple[Any, ...], output: object) -> None:
-        self.on_call(layer, args, None, output)
+    def on_output(self, layer: nn.Module, args: tuple[Any, ...], output: object) -> Any:
+        return self.on_call(layer, args, None, output)
 
-    def on_call(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None, output: object) -> None:
-        if self.pooling is None or _is_exporting() or torch.jit.is_tracing():
-            return
-        if isinstance(output, fx.Proxy):
-            return
+    def on_call(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None, output: object) -> Any:
+        """Returns None, or in compiled code the copy of `output` that the model goes on with."""
+        if self.pooling is None or _is_exporting() or torch.jit.is_tracing() or isinstance(output, fx.Proxy):
+            return None
         if not CAN_READ_GRAPHS and torch.compiler.is_dynamo_compiling():
             _uniformity_regularizer_needs_a_newer_torch_for_one_graph(self, layer, args, kwargs, output)
-            return
+            return None
         compiling = torch.compiler.is_compiling()
         if not compiling and in_func_transform():
             self.why_none = _TRANSFORMED
-            return
+            return None
+        copy = None
+        if compiling and self.pooling.caps_gradient and torch.is_grad_enabled() and can_cap(output):
+            copy, output = Fork.apply(output)
         # Pooled even if it is not kept: checkpointing needs the same operations in its second run as in its first.
         wanted = torch.is_grad_enabled() or self.diverted is not None
         features = self.pooling.reduce(output, args, kwargs) if wanted else None
@@ -161,6 +165,7 @@ class _Hook:
                 latest.watch = BackwardWatch([*_tensors_with_gradients(output), *inputs], latest.drop)
             with _replica_lock:
                 self._push(layer.training, latest)
+        return copy
 
     def on_model_return(self, model: nn.Module, args: tuple[Any, ...], output: object) -> None:
         """Torch passes no output if the call raised. Checkpointing ends its repeated call by raising, too."""
@@ -192,6 +197,10 @@ class Capture:
         else:
             handle = layer.register_forward_hook(self._hook.on_output)
         self._handles: list[RemovableHandle] = [handle]
+
+    def pool_with(self, pooling: Pooling) -> None:
+        if self._hook.pooling is not None:  # a removed hook stays off
+            self._hook.pooling = pooling
 
     def discard_when_it_raises(self, model: nn.Module) -> None:
         self._handles.append(model.register_forward_hook(self._hook.on_model_return, always_call=True))

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from uniform_prior._support.torch_private import map_tensors
+from uniform_prior.features.gradient_cap import capped
 from uniform_prior.features.hosts.transformers import EMBEDDING_KEYS
 from uniform_prior.features.layout import Layout
 from uniform_prior.features.sequences import MaskError, Sequences, combined
@@ -79,6 +81,7 @@ class Pooling:
 
     pool: Pool
     layout: Layout
+    caps_gradient: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.pool) and self.pool not in NAMES:
@@ -106,11 +109,13 @@ class Pooling:
         return Sequences.read({**kwargs, name: args[position]} if 0 <= position < len(args) else kwargs, name)
 
     def _reduced_tensor(self, output: object) -> Tensor | str:
+        if not callable(self.pool):
+            output = _main_tensor(output, self.layout.output_key, self.pool)
+        if self.caps_gradient and not torch.compiler.is_compiling():
+            output = map_tensors(capped, output)
         if callable(self.pool):
             # The callable may save its input for backward, which an in-place ReLU would then spoil.
             output = self.pool(output.clone() if isinstance(output, Tensor) else output)
-        else:
-            output = _main_tensor(output, self.layout.output_key, self.pool)
         if not isinstance(output, Tensor):
             return type(output).__name__
         sound_maps = output.dim() >= 4 and output.is_floating_point() and output.numel() > 0

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -104,7 +105,7 @@ class UniformityRegularizer(nn.Module):
             _say_what_the_prior_does(divergence)
         if layer is not None and source == "output" and not callable(pool):  # a callable expects the layer's own output
             layer = layer_with_the_features(layer)
-        self._pooling = Pooling(pool, Layout.of(layer))
+        self._pooling = Pooling(pool, Layout.of(layer), self._divergence._caps_gradient)
         self._state = State(derive_seed(torch.initial_seed() if seed is None else int(seed)))
         self._shapes = Shapes()
         self._stats: dict[str, Tensor] = {}
@@ -279,6 +280,9 @@ class UniformityRegularizer(nn.Module):
         with torch.inference_mode(False):
             self._set_state(self._state.from_tensors(tensors, divergence))
         self._divergence, self._stats, self._trends = divergence, {}, Trends()
+        self._pooling = replace(self._pooling, caps_gradient=divergence._caps_gradient)
+        if self._capture is not None:
+            self._capture.pool_with(self._pooling)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_migrations.pickled_regularizer(state, Trends()))

@@ -78,7 +78,7 @@ def _step(bench: Bench, title: str, architecture: str, *, batch: int, side: int)
     def step(layer: nn.Module, reg: UniformityRegularizer | None = None, *, whole: bool = bench.cuda) -> None:
         optimizer.zero_grad()
         with torch.autocast(bench.device.type, torch.bfloat16, enabled=bench.cuda):
-            maps = model.forward_features(images) if whole else stored_maps.detach().requires_grad_()
+            maps = model.forward_features(images) if whole else stored_maps.detach().requires_grad_().clone()
             loss = cross_entropy(model.forward_head(layer(maps)), labels)
             loss = loss if reg is None else loss + reg()
         loss.backward()

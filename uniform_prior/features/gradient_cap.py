@@ -1,0 +1,49 @@
+"""Keeping the term's gradient at a layer no longer than the task's, so that a small task loss is never drowned out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+
+def _joined(task: Tensor, term: Tensor) -> Tensor:
+    """Their sum, with `term` shortened to the length of `task`. If the task sends nothing, `term` stays whole."""
+    precise = torch.promote_types(task.dtype, torch.float32)
+    cap, length = (torch.linalg.vector_norm(each.detach(), dtype=precise) for each in (task, term))
+    return task + torch.where((0 < cap) & (cap < length), cap / length, 1) * term
+
+
+def can_cap(features: object) -> bool:
+    return isinstance(features, Tensor) and features.requires_grad and features.is_floating_point()
+
+
+def capped(features: Tensor) -> Tensor:
+    """A view for the term, whose gradient waits at `features` until the task's has arrived."""
+    # A leaf outlives the step, and would collect a hook in each.
+    if not can_cap(features) or features.is_leaf or features.is_nested:
+        return features
+    waiting: list[Tensor] = []
+
+    def hold(term: Tensor | None) -> Tensor | None:
+        if term is None:
+            return None
+        waiting[:] = [term]
+        return term.new_zeros(()).expand_as(term)
+
+    view = features.view_as(features)
+    view.register_hook(hold)
+    features.register_hook(unserializable_hook(lambda task: _joined(task, waiting.pop()) if waiting else None))
+    return view
+
+
+class Fork(torch.autograd.Function):
+    """One copy for the model and one for the term. It stands in for `capped` in compiled code, which has no hooks."""
+
+    @staticmethod
+    def forward(context: Any, features: Tensor) -> tuple[Tensor, Tensor]:
+        return features.clone(), features.clone()
+
+    @staticmethod
+    def backward(context: Any, task: Tensor, term: Tensor) -> Tensor:
+        return _joined(task, term)
