@@ -6,7 +6,7 @@ from typing import Any
 
 from common.collapse import sources, summary, training
 from common.collapse.cases import CASES, FEW_CLASSES, TUNING
-from common.collapse.summary import DEFAULT, LONG, PLAIN, TUNED
+from common.collapse.summary import DEFAULT, FROZEN, LONG, PLAIN, TUNED
 from common.harness import Benchmark, Cell, Options, Results, main
 from common.harness.summary import mean_change
 
@@ -38,11 +38,14 @@ def cells(options: Options) -> Iterator[Cell]:
     for name, case in (TUNING if options.tuning else CASES).items():
         if (used := sources.load(case.source, options)) is not None:
             steps = 2 if options.scale == "smoke" else case.steps * (10 if options.long else 1)
+            extra: dict[str, Any] = PAPERS if options.long and case.loss == "multi-similarity" else {}
+            if case.network == "residual" and case.source != "pacs" and not (options.long or options.tuning):
+                extra = {FROZEN: {"steps": 0}}  # the layer starts as the identity. PACS has no new classes
             yield Cell(
                 name=name + TUNED * options.tuning + LONG * options.long,
                 data=used,
                 settings=training.Settings(case=name, steps=steps),
-                variants=variants | (PAPERS if options.long and case.loss == "multi-similarity" else {}),
+                variants=variants | extra,
                 departures=f"a small task of ours, not the paper's protocol: {steps:,} steps",
             )
 
@@ -61,7 +64,7 @@ BENCHMARK = Benchmark(
     metrics={name: f"{label} (%)" for name, label in (training.OF_THE_TASK | training.OF_NEW_CLASSES).items()},
     seeds={"smoke": 1, "cpu": 5, "paper": 10},
     add_arguments=add_arguments,
-    phrases={PLAIN: "the plain model", DEFAULT: "the default regularizer"}
+    phrases={PLAIN: "the plain model", DEFAULT: "the default regularizer", FROZEN: "the frozen features"}
     | {name: " of ".join(name.rsplit(" ", 1)) for name in CONTROLS},
     captions={"": "Bar charts of each method's mean gain in each score, with a dot for every case"},
     tables=summary.tables,

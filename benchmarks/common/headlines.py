@@ -132,7 +132,8 @@ def _default(results: Results) -> Headline:
         rows = [row for row in results.rows if row.cell in cases]
         return [fmean(seeds.values()) for seeds in collapse.gains_after_few_classes(rows, "recall@1")[variant].values()]
 
-    controls = {row.variant for row in results.rows if row.cell in CASES} - {collapse.PLAIN, collapse.DEFAULT}
+    controls = {row.variant for row in results.rows if row.cell in CASES}
+    controls -= {collapse.PLAIN, collapse.DEFAULT, collapse.FROZEN}
     baselines = {control: by_case(control, CASES) for control in controls}
     tuned, held_out = (by_case(collapse.DEFAULT, cases) for cases in (TUNING_CASES, HELD_OUT_CASES))
     score = f"New-class Recall@1, ≤{FEW_CLASSES} training classes"

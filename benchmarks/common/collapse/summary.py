@@ -9,9 +9,9 @@ from common.collapse.training import OF_NEW_CLASSES, OF_THE_TASK
 from common.harness import Results, Row
 from common.harness.gains import Gains, gains_of, mean_gain
 from common.harness.plots import plot_gains
-from common.harness.tables import describe_difference, table, titled
+from common.harness.tables import describe_difference, describe_mean, table, titled
 
-PLAIN, DEFAULT = "none", "default"
+PLAIN, DEFAULT, FROZEN = "none", "default", "frozen"
 TUNED, LONG = ", tuning", ", ten times the steps"  # endings of the cells' names
 SCORES = OF_NEW_CLASSES | OF_THE_TASK
 _LEGEND = (
@@ -31,8 +31,12 @@ _GROUPS = {
 
 def _groups(results: Results) -> Iterator[tuple[str, list[Row]]]:
     for title, (cases, ending) in _GROUPS.items():
-        if rows := [row for row in results.rows if row.cell in {name + ending for name in cases}]:
+        if rows := [row for row in _trained(results) if row.cell in {name + ending for name in cases}]:
             yield title, rows
+
+
+def _trained(results: Results) -> list[Row]:
+    return [row for row in results.rows if row.variant != FROZEN]
 
 
 def case_of(row: Row) -> str:
@@ -51,7 +55,18 @@ def tables(results: Results) -> list[str]:
         found["The default's gain in each case"] = table(["Case", *SCORES.values(), "Active steps (%)"], lines)
         found["Each method's worst change in any score and case"] = _worst(results, rows)
         parts += [f"### {title}", *titled(found)]
-    return parts
+    return [*parts, *_beside_frozen(results)]
+
+
+def _beside_frozen(results: Results) -> list[str]:
+    cases, variants = [row.cell for row in results.rows if row.variant == FROZEN], (FROZEN, PLAIN, DEFAULT)
+    recall = {(row.cell, row.variant): row.estimate("recall@1") for row in results.rows if row.cell in cases}
+    lines = [
+        [case, *(describe_mean(recall[case, v]) if (case, v) in recall else "" for v in variants)] for case in cases
+    ]
+    found = table(["Case", "Frozen", "Fine-tuned", "With the default"], lines)
+    title = "Recall@1 on new classes, before and after one added layer is trained"
+    return ["### Pretrained features", *titled({title: found})] if cases else []
 
 
 def _gains(results: Results, row: Row) -> list[str]:
@@ -79,7 +94,7 @@ def _worst(results: Results, rows: list[Row]) -> str:
 
 
 def plot(results: Results) -> Path:
-    rows = [row for row in results.rows if not row.cell.endswith((TUNED, LONG))] or results.rows
+    rows = [row for row in _trained(results) if not row.cell.endswith((TUNED, LONG))] or results.rows
     panels = {}
     for metric, label in SCORES.items():
         if found := gains_of([row for row in rows if row.values(metric)], metric):

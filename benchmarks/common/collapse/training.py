@@ -39,6 +39,8 @@ def run(run: Run[Settings]) -> dict[str, float]:
     splits = {name: rows.to(run.device) for name, rows in _splits[settings.case].items()}
     training = splits["train"]
     encoder, width = encoder_for(case, training.images)
+    if not settings.steps:
+        return scores(encoder.to(run.device), None, splits)
     head = Head(case, width, settings.label_smoothing)
     model = nn.Sequential(encoder, head).to(run.device)
     kind: Any = torch.optim.Adam if case.optimizer == "Adam" else torch.optim.SGD
@@ -66,7 +68,7 @@ def run(run: Run[Settings]) -> dict[str, float]:
 
 
 @torch.no_grad()
-def scores(encoder: nn.Module, head: Head, splits: dict[str, ImageSet]) -> dict[str, float]:
+def scores(encoder: nn.Module, head: Head | None, splits: dict[str, ImageSet]) -> dict[str, float]:
     inputs = {name: rows.images[: 1000 if name == "train" else None] for name, rows in splits.items()}
     features = {name: embed(encoder, rows.split(250), progress=False)[0] for name, rows in inputs.items()}
     if not all(rows.isfinite().all() for rows in features.values()):
@@ -74,9 +76,9 @@ def scores(encoder: nn.Module, head: Head, splits: dict[str, ImageSet]) -> dict[
     labels = {name: rows.labels.to(features[name].device) for name, rows in splits.items()}
     found = {}
     for name in splits.keys() - {"train", "new"}:
-        if head.kind == "multi-similarity":
+        if head is not None and head.kind == "multi-similarity":
             found[name] = _recall(features[name], labels[name])
-        else:
+        elif head is not None:
             found[name] = _accuracy(head(features[name].to(head.weight.device)), splits[name].labels)
     if "new" in splits:
         found["recall@1"] = _recall(features["new"], labels["new"])
