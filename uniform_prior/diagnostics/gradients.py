@@ -16,7 +16,7 @@ def gradient_ratio(term: Tensor, task_loss: Tensor, model: nn.Module) -> float:
     """Measures how hard a penalty pulls on the model beside the task loss, to help you choose its weight.
 
     It is the norm of the term's gradient over that of the task's, on the parameters that the term reaches. Far below 1,
-    the task outweighs the term.
+    the task outweighs the term. `EntropyFloor`'s gradient is measured before it is capped.
 
     Call it before `backward()`. It keeps the graph and changes no `.grad`, so the step goes on as it would have.
     It costs two backward passes and a wait for the device.

@@ -44,7 +44,7 @@ def entropy_at_rank(rank: float, rows: int) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class EntropyFloor(Divergence):
-    """The default divergence. It is zero until the features collapse, and then holds them at a floor.
+    """The default divergence. It is zero until the features collapse, and then pushes them back to a floor.
 
     While the entropy of a batch is below the floor, the loss is the shortfall plus a penalty on large features. Batches
     of more than 64 samples are measured in groups of 64. Where the centred features are shorter than 1, the gradient is

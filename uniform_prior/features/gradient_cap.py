@@ -11,17 +11,18 @@ def _joined(task: Tensor, term: Tensor) -> Tensor:
     """Their sum, with `term` shortened to the length of `task`. If the task sends nothing, `term` stays whole."""
     precise = torch.promote_types(task.dtype, torch.float32)
     cap, length = (torch.linalg.vector_norm(each.detach(), dtype=precise) for each in (task, term))
-    return task + torch.where((0 < cap) & (cap < length), cap / length, 1) * term
+    return task + torch.where((cap > 0) & (cap < length), cap / length, 1) * term
 
 
 def can_cap(features: object) -> bool:
-    return isinstance(features, Tensor) and features.requires_grad and features.is_floating_point()
+    if not isinstance(features, Tensor) or features.is_nested or features.layout != torch.strided:
+        return False
+    return features.requires_grad and features.is_floating_point()
 
 
 def capped(features: Tensor) -> Tensor:
     """A view for the term, whose gradient waits at `features` until the task's has arrived."""
-    # A leaf outlives the step, and would collect a hook in each.
-    if not can_cap(features) or features.is_leaf or features.is_nested:
+    if not can_cap(features) or features.is_leaf:  # a leaf outlives the step, and would collect a hook in each
         return features
     waiting: list[Tensor] = []
 
