@@ -126,7 +126,7 @@ def test_a_run_that_collapses_is_held_at_the_floor_also_when_compiled():
     inputs = torch.randn(2, 64)[labels] + 2 * torch.randn(500, 64)  # noisy, so that the task keeps a gradient
     (_, plain), (model, ours) = (trained(inputs, labels, regularized=each, steps=100) for each in (False, True))
     assert plain["entropy"] < 0.8 * plain["entropy_floor"]
-    assert ours["entropy"] > 0.95 * ours["entropy_floor"]
+    assert ours["entropy"] > 0.9 * ours["entropy_floor"]
     assert torch.equal(model(inputs).argmax(1), labels)
     torch.compiler.reset()
     compiled, _ = trained(inputs, labels, regularized=True, steps=100, run=torch.compile(backend="eager"))

@@ -1,4 +1,4 @@
-"""The default term never pulls harder than the task, however the features reach it."""
+"""The default term's gradient is capped by the task's, however the features reach it."""
 
 import copy
 
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import BertConfig, BertForSequenceClassification
 
 from support import Net, assert_identical, gradients, needs_one_graph
 from uniform_prior import Adversarial, FeatureL2, UniformityRegularizer
@@ -24,7 +25,7 @@ def naive(model, features, task, term):
     """The weights' gradients, from one backward pass for each loss."""
     of_task, of_term = (torch.autograd.grad(loss, features, retain_graph=True)[0] for loss in (task, term))
     assert of_term.any()
-    joined = of_task + of_term * min(1, of_task.norm() / of_term.norm())
+    joined = of_task + of_term * min(1, of_task.norm() / of_term.norm() / 2)
     return torch.autograd.grad(features, list(model.parameters()), joined)
 
 
@@ -84,6 +85,20 @@ def test_maps_before_an_in_place_operation(wrap, source):
     assert_close(gradients(early), expected)
 
 
+@needs_one_graph
+def test_the_classifiers_input_is_capped_in_a_compiled_transformers_model():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
+    model = BertForSequenceClassification(BertConfig(vocab_size=9, **sizes)).eval()
+    tokens, found = torch.randint(9, (2, 5))[torch.arange(32) % 2], []
+    reg = UniformityRegularizer(model.classifier, source="input")
+    for run in (model, compiled("aot_eager")(model)):
+        task = SMALL * run(tokens).logits.square().mean()
+        found.append(torch.autograd.grad(task + reg(), model.bert.pooler.dense.weight))
+    assert reg.stats()["acting"]
+    assert found[0][0].norm() < 100 * SMALL
+    assert_close(*found)
+
+
 def test_a_loss_scaler_and_a_second_backward_pass_change_nothing():
     layer = nn.Linear(8, 16)
     reg = UniformityRegularizer(layer)
@@ -123,12 +138,12 @@ def test_a_copy_keeps_the_cap():
     assert_identical(*(torch.autograd.grad(SMALL * each(inputs).sum() + reg(), each.weight) for each, reg in pairs))
 
 
-@pytest.mark.parametrize(("scale", "batch"), [(1, 64), (0.01, 64), (0.01, 16)])
-def test_a_regression_is_unharmed_by_a_floor_that_is_out_of_reach(scale, batch):
-    inputs = 3 * torch.rand(1000, 2) - 1.5
-    targets = (2 * inputs[:, :1]).sin() * (2 * inputs[:, 1:]).cos()
+@pytest.mark.parametrize(("width", "scale", "batch"), [(2, 1, 64), (2, 0.01, 64), (2, 0.01, 16), (1, 0.01, 64)])
+def test_a_regression_is_unharmed_by_a_floor_that_is_out_of_reach(width, scale, batch):
+    inputs = 3 * torch.rand(1000, width) - 1.5
+    targets = (2 * inputs[:, :1]).sin() * (2 * inputs[:, -1:]).cos()
     targets = scale * (targets - targets.mean()) / targets.std()
-    model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
+    model = nn.Sequential(nn.Linear(width, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
     reg, optimizer = UniformityRegularizer(model[3]), torch.optim.Adam(model.parameters(), fused=True)
     for step, rows in enumerate(torch.randint(750, (600, batch))):
         optimizer.param_groups[0]["lr"] = 3e-3 * min(1, 4 * (1 - step / 600))

@@ -93,7 +93,7 @@ class Divergence(ABC):
     _setting_names: tuple[str, ...] = ()  # state that describes the settings, and must match when it is loaded
     _keeps_ranks_equal = False  # so that its state need not be averaged
     _reads_the_prior = True
-    _caps_gradient = False  # at the length of the task's
+    _caps_gradient = False  # by the task's, in features/gradient_cap.py
 
     def initial_state(self, width: int, generator: torch.Generator) -> dict[str, Tensor]:
         """The tensors that it learns, as they are before the first batch. The generator is on the CPU."""

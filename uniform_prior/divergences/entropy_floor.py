@@ -50,8 +50,8 @@ class EntropyFloor(Divergence):
     of more than 64 samples are measured in groups of 64. Where the centred features are shorter than 1, the gradient is
     scaled down by their length so that it stays bounded. `stats()` reports `entropy`, `entropy_floor` and `acting`.
 
-    It never pulls harder than your task. When one `backward()` brings both gradients to the regularized features, the
-    term's is shortened to at most the length of the other. Under `torch.compile`, this needs a layer that returns a
+    When one `backward()` also brings your task's gradient to the regularized features, the term's gradient is capped at
+    half its length, so that a small loss is not drowned out. Under `torch.compile`, this needs a layer that returns a
     plain tensor.
 
     Args:

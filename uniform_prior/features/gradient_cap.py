@@ -1,4 +1,4 @@
-"""Keeping the term's gradient at a layer no longer than the task's, so that a small task loss is never drowned out."""
+"""Keeping the term's gradient at a layer shorter than the task's, so that a small task loss is not drowned out."""
 
 from typing import Any
 
@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
+CAP = 0.5  # of the length of the task's gradient. At 1, the term could cancel it and stall the training
+
 
 def _joined(task: Tensor, term: Tensor) -> Tensor:
-    """Their sum, with `term` shortened to the length of `task`. If the task sends nothing, `term` stays whole."""
+    """Their sum, with `term` capped. If the task sends nothing, `term` stays whole."""
     precise = torch.promote_types(task.dtype, torch.float32)
-    cap, length = (torch.linalg.vector_norm(each.detach(), dtype=precise) for each in (task, term))
+    pull, length = (torch.linalg.vector_norm(each.detach(), dtype=precise) for each in (task, term))
+    cap = CAP * pull
     return task + torch.where((cap > 0) & (cap < length), cap / length, 1) * term
 
 
