@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from sklearn.datasets import load_digits
+from sklearn.decomposition import PCA
+from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from allocations import largest_tensor
@@ -67,6 +70,43 @@ def test_a_shifted_target_that_one_class_dominates_is_not_split(counts):
     assert_identical(new(target), old(target).detach())
 
 
+def test_a_class_that_the_head_takes_for_three_is_not_split_further():
+    world, centres = World(), 4 * torch.eye(CLASSES, WIDTH)
+    world.centres, world.move = centres, 0.5 * (torch.arange(WIDTH) >= WIDTH // 2)
+    old, source = world.head(), world.draw([200] * CLASSES)[0]
+    world.centres = 0.29 * centres[0] + 0.5 * centres[:3] + 5 * torch.eye(WIDTH)[CLASSES : CLASSES + 3]  # three styles
+    target, _ = world.draw([300] * 3, shifted=True)
+    with pytest.warns(UserWarning, match="mostly one class, or a few"):
+        assert adapt_head(old, source, target).report.changed == 0
+
+
+@pytest.mark.parametrize("shares", [None, "source"])
+def test_a_shift_towards_a_class_is_not_taken_for_new_proportions(shares):
+    world = World(classes=5, width=16, gap=2.5)
+    world.move = 0.8 * (world.centres[0] - world.centres.mean(0))
+    old, (target, labels) = world.head(), world.draw([200] * 5, shifted=True)
+    new = adapt_head(old, world.draw([200] * 5)[0], target, class_shares=shares)
+    assert accuracy(new, target, labels) >= accuracy(old, target, labels)
+
+
+def test_a_small_shift_of_narrow_features_does_not_merge_classes_that_overlap():
+    pixels, labels = load_digits(return_X_y=True)
+    rows = PCA(6, svd_solver="full").fit_transform(pixels / 16)
+    old = LogisticRegression(max_iter=1000).fit(rows[::2], labels[::2])
+    target = rows[1::2] + 0.3 * (np.arange(6) == 5)
+    new = adapt_head(old, rows[::2], target)
+    assert new.report.action == "adapted"
+    assert (new.predict(target).numpy() == labels[1::2]).mean() > old.score(target, labels[1::2]) - 0.02
+
+
+def test_a_few_dozen_shifted_samples_need_labels_or_proportions(world):
+    old, source, (target, labels) = world.head(), world.draw(EVEN)[0], world.draw([8] * CLASSES, shifted=True)
+    with pytest.warns(UserWarning, match="a shift takes 100"):
+        assert adapt_head(old, source, target).report.changed == 0
+    for given in ({"labels": labels}, {"class_shares": "source"}):
+        assert adapt_head(old, source, target, **given).report.action == "adapted"
+
+
 def test_true_shares_of_unshifted_rows_are_used_without_a_warning(world, recwarn):
     old, (target, _) = world.head(), world.draw(FEW)
     new = adapt_head(old, world.draw(EVEN)[0], target, class_shares=FEW)
@@ -94,13 +134,13 @@ def test_the_report_tells_what_happened(case, world):
 @pytest.mark.parametrize(
     ("source_rows", "target_rows", "reason"),
     [
-        (slice(None), slice(0), "too few distinct rows"),
-        (slice(None), slice(1), "too few distinct rows"),
-        (slice(None), slice(None, None, 60), "too few distinct rows"),
-        (slice(None), torch.arange(500) % 5, "too few distinct rows"),
-        (slice(0), slice(None), "source's rows"),
-        (slice(None, None, 80), slice(None), "source's rows"),
-        (slice(40), slice(None), "source's rows"),
+        (slice(None), slice(0), "too few distinct samples"),
+        (slice(None), slice(1), "too few distinct samples"),
+        (slice(None), slice(None, None, 60), "too few distinct samples"),
+        (slice(None), torch.arange(500) % 5, "too few distinct samples"),
+        (slice(0), slice(None), "source's samples"),
+        (slice(None, None, 80), slice(None), "source's samples"),
+        (slice(40), slice(None), "source's samples"),
     ],
 )
 def test_thin_evidence_leaves_the_head_as_it_was_and_says_why(case, source_rows, target_rows, reason):
@@ -159,7 +199,7 @@ def test_a_head_without_a_bias_behind_dropout_on_arrays(world):
 
 def test_more_classes_than_features():
     world = World(classes=40, width=24, gap=6)
-    world.move *= 0.6
+    world.move *= 0.8
     old, (target, labels) = world.head(), world.draw([30] * 40, shifted=True)
     new = adapt_head(old, world.draw([30] * 40)[0], target)
     assert accuracy(new, target, labels) > accuracy(old, target, labels) + 0.1
@@ -291,7 +331,7 @@ def test_the_report_points_out_classes_that_are_never_predicted(classes, advised
 
 def test_a_problem_past_memory_is_refused_before_any_row_is_read():
     rows = torch.full((1, 4), torch.nan).expand(10**6, -1)
-    with pytest.raises(ValueError, match="at most 2,684 rows of each domain"):
+    with pytest.raises(ValueError, match="at most 2,684 samples of each domain"):
         adapt_head(nn.Linear(4, 50_000), rows, rows)
 
 

@@ -71,6 +71,20 @@ def test_labels_do_not_undo_what_it_finds_without_them(world):
     assert accuracy(with_twenty(*arguments, target, truth), target, truth) > without - 0.01
 
 
+@pytest.mark.parametrize(("classes", "width", "gap", "each"), [(40, 64, 2.5, 24), (8, 48, 2, 80)])
+def test_labels_too_few_to_tell_the_classes_apart_do_not_spoil_a_weak_head(classes, width, gap, each):
+    gains = []
+    for _ in range(6):
+        world = World(classes, width, gap)
+        world.move *= 0.5
+        old, (target, truth) = world.head(), world.draw([each] * classes, shifted=True)
+        labels = labels_of(torch.randperm(len(truth))[:20], truth)
+        new = adapt_head(old, world.draw([each] * classes)[0], target, labels=labels)
+        fresh = world.draw([each] * classes, shifted=True)
+        gains.append(accuracy(new, *fresh) - accuracy(old, *fresh))
+    assert np.mean(gains) > -0.01
+
+
 def test_labels_that_bear_out_an_unshifted_head_leave_it_as_it_was(world):
     old, (target, truth) = world.head(), world.draw(EVEN)
     new = with_twenty(old, world.draw(EVEN)[0], target, truth)
@@ -165,14 +179,14 @@ def test_a_label_teaches_a_class_that_the_source_lacks(world):
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        ({640: 0}, "row 640, but the rows are numbered from 0 to 639"),
-        ({-1: 0}, "row -1"),
-        ({"a.png": 0}, "by their numbers"),
+        ({640: 0}, "sample 640, but the samples are numbered from 0 to 639"),
+        ({-1: 0}, "sample -1"),
+        ({"a.png": 0}, "by their positions"),
         ({0: 8}, r"the class 8, but the head's classes are \[0, 1"),
         ({0: "cat"}, "the class 'cat'"),
         ({0: 0.5}, "one integer"),
         ({torch.tensor(0): 1, torch.tensor(0): 2}, "two classes"),
-        ([0, 1, 2], "dict from row numbers"),
+        ([0, 1, 2], "dict from the samples' positions"),
     ],
 )
 def test_bad_labels_get_their_cause_and_a_remedy(world, labels, message):
@@ -219,6 +233,7 @@ def test_unknown_classes_are_no_shift_and_can_still_be_rejected(shift):
 @pytest.mark.parametrize("domain", [0, 1])
 @pytest.mark.parametrize("factor", [100, -1e6])
 def test_outliers_change_little(world, domain, factor):
+    world.move *= 0.8
     rows, fresh = [world.draw(EVEN)[0], world.draw(EVEN, shifted=True)[0]], world.draw(EVEN, shifted=True)
     clean = accuracy(adapt_head(world.head(), *rows), *fresh)
     rows[domain][::100] *= factor
@@ -251,7 +266,7 @@ def test_a_stream_loses_neither_labels_nor_an_adaptation(world):
     taught = with_twenty(world.head(), source, target, truth)
     with pytest.warns(UserWarning, match="would forget"):
         kept = adapt_head(taught, source, target)
-    with pytest.warns(UserWarning, match="too few distinct rows"):
+    with pytest.warns(UserWarning, match="too few distinct samples"):
         kept = adapt_head(kept, source, target[:5], labels={0: 0})
     assert_identical(kept(target), taught(target))
     assert (kept.report.changed, kept.report.labels) == (0, 20)

@@ -156,8 +156,8 @@ def diverged():
     ("make", "message"),
     [
         (lambda: nn.Sequential(nn.Linear(WIDTH, 32), nn.ReLU(), nn.Linear(32, CLASSES)), "not a linear map: .*last"),
-        (lambda: nn.Sequential(nn.LayerNorm(WIDTH), layer()), "normalise each row"),
-        (lambda: Cosine(WIDTH, CLASSES), "normalise each row"),
+        (lambda: nn.Sequential(nn.LayerNorm(WIDTH), layer()), "normalise each sample"),
+        (lambda: Cosine(WIDTH, CLASSES), "normalise each sample"),
         (lambda: nn.Sequential(layer(), nn.Softmax(1)), "final softmax"),
         (lambda: nn.Sequential(nn.Linear(WIDTH, 1), nn.Sigmoid()), "or sigmoid"),
         (lambda: hooked(lambda logits: logits.index_fill(1, torch.tensor(0), -torch.inf)), "mask a class"),

@@ -7,7 +7,18 @@ from scipy.special import softmax
 
 from gaussian_world import World
 from uniform_prior import adapt_head
-from uniform_prior.transfer.realignment import LABEL_RIDGE, LEAD, LEAD_IN_DOUBT, LEAN, NEIGHBOURS, PULL, ROUNDS
+from uniform_prior.transfer.realignment import (
+    LABEL_PULL,
+    LABEL_RIDGE,
+    LEAD,
+    LEAD_IN_DOUBT,
+    LEAN,
+    NEIGHBOURS,
+    PULL,
+    ROUNDS,
+    SMALL_SHIFT,
+    TEMPERATURE,
+)
 
 CLASSES = 4
 
@@ -32,7 +43,7 @@ def ridge(rows, targets, penalty):
     return np.linalg.solve(rows.T @ rows + penalty * np.eye(rows.shape[1]), rows.T @ targets)
 
 
-def reference(source, target, source_scores, scores, labels):
+def reference(source, target, source_scores, scores, shift, labels):
     """The logits of the target's rows, before they are calibrated."""
     source, target, source_scores, scores = unit(source), unit(target), centred(source_scores, 1), centred(scores, 1)
     classes, count = source_scores.argmax(1), len(target)
@@ -57,13 +68,22 @@ def reference(source, target, source_scores, scores, labels):
     assert 0 < lean < LEAN
     start = old - (1 - lean / LEAN) * old.mean(0)
     logits = solve(z, m, doubt, start, 2 * doubt * start, {})
+    weights = [(shift * np.sqrt(target.shape[1])) ** 4, SMALL_SHIFT**4]
+    logits = np.average([logits, TEMPERATURE * old], axis=0, weights=weights)
     if not labels:
         return logits
     labelled, truth = list(labels), np.eye(CLASSES)[list(labels.values())]
-    trust = (((logits[labelled].argmax(1) == truth.argmax(1)).sum() + 1) / (len(labels) + 2)) ** 2
-    trust += (1 - trust) * (truth.sum(0) == 1).sum() / len(labels)
-    rows, missed = np.c_[z, np.full(count, LABEL_RIDGE**0.5)], truth - trust * softmax(logits[labelled], 1)
-    evidence = trust * logits + PULL * rows @ ridge(rows[labelled], missed, LABEL_RIDGE)
+    rows = np.c_[z, np.full(count, LABEL_RIDGE**0.5)]
+    by_others = [
+        rows[row] @ ridge(np.delete(rows[labelled], i, 0), np.delete(truth, i, 0), LABEL_RIDGE)
+        for i, row in enumerate(labelled)
+    ]
+    right, right_by_others = (
+        (np.argmax(each, 1) == truth.argmax(1)).sum() + 1 for each in (logits[labelled], by_others)
+    )
+    trust = 1 / (1 + (right_by_others / right) ** 2)
+    missed = truth - trust * softmax(logits[labelled], 1)
+    evidence = trust * logits + (1 - trust) * LABEL_PULL * rows @ ridge(rows[labelled], missed, LABEL_RIDGE)
     return solve(z, m, doubt, evidence, evidence, labels)
 
 
@@ -100,6 +120,7 @@ def test_the_head_gives_the_references_logits_times_a_factor_a_row(labelled, gap
     source, target = (5 * torch.nn.functional.normalize(rows.double()) for rows in (source, target))
     old, labels = world.head().double(), {row: int(truth[row]) for row in range(0, 140, 12)[:labelled]}
     scores = (old(rows).detach().numpy() for rows in (source, target))
-    expected = reference(source.numpy(), target.numpy(), *scores, labels)
-    found = adapt_head(old, source, target, labels=labels)(target).numpy()
+    new = adapt_head(old, source, target, labels=labels)
+    expected = reference(source.numpy(), target.numpy(), *scores, new.report.shift, labels)
+    found = new(target).numpy()
     np.testing.assert_allclose(unit(centred(found, 1)), unit(centred(expected, 1)), atol=1e-5)

@@ -29,7 +29,7 @@ def test_asking_in_two_rounds_is_like_asking_once():
 def test_it_never_asks_for_a_copy(distinct):
     rows = torch.cat([torch.zeros(1, 8), torch.randn(distinct - 1, 8)]).repeat(3, 1)
     assert sorted(row % distinct for row in rows_to_label(rows, distinct)) == list(range(distinct))
-    with pytest.raises(ValueError, match=f"Only {distinct - 1} distinct rows are left"):
+    with pytest.raises(ValueError, match=f"Only {distinct - 1} distinct samples are left"):
         rows_to_label(rows, distinct, labelled=[2 * distinct])
 
 
@@ -45,7 +45,7 @@ def test_many_rows_need_no_square_matrix_and_leave_the_random_state():
         ({"count": 0}, "positive integer"),
         ({"features": torch.full((50, 4), torch.nan)}, "holds NaN"),
         ({"labelled": [50]}, "numbered from 0 to 49"),
-        ({"labelled": torch.ones(50, dtype=torch.bool)}, "names the row True"),
+        ({"labelled": torch.ones(50, dtype=torch.bool)}, "names sample True"),
     ],
 )
 def test_bad_input_gets_its_cause(change, message):

@@ -106,8 +106,8 @@ def test_many_rows_and_classes_are_worked_on_in_blocks():
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        (torch.ones(0, WIDTH), "at least 2 distinct rows"),
-        (torch.ones(9, WIDTH), "at least 2 distinct rows"),
+        (torch.ones(0, WIDTH), "at least 2 distinct samples"),
+        (torch.ones(9, WIDTH), "at least 2 distinct samples"),
         (torch.ones(9, 5), "have width 5"),
         (torch.full((9, WIDTH), torch.nan), "holds NaN"),
     ],

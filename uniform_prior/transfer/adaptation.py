@@ -199,12 +199,12 @@ def _check_features(named: dict[str, Tensor], head: LinearHead) -> None:
                 'Pass the head\'s inputs: embed(model, loader, layer=head, source="input").'
             )
     if width > MAX_WIDTH:
-        raise ValueError(f"adapt_head takes at most {MAX_WIDTH:,} features a row, but got {width:,}. Pool them first.")
+        raise ValueError(f"adapt_head takes at most {MAX_WIDTH:,} features per sample, but got {width:,}. Pool them.")
     classes = min(len(head.classes), len(named["source_features"]) // MIN_CLASS_ROWS)  # the most that can be adapted
     if classes * min(max(map(len, named.values())), _sample_size(classes)) > MAX_SCORES:
         raise ValueError(
-            f"Adapting up to {classes:,} classes on this many rows would not fit in memory. Pass at most "
-            f"{MAX_SCORES // classes:,} rows of each domain, or a head with only the classes that can occur."
+            f"Adapting up to {classes:,} classes on this many samples would not fit in memory. Pass at most "
+            f"{MAX_SCORES // classes:,} samples of each domain, or a head with only the classes that can occur."
         )
     for name, rows in named.items():
         require_finite(rows, name)

@@ -1,5 +1,6 @@
 """What the evidence warrants: to leave a head alone, to reweight it, or to adapt it."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +10,7 @@ from uniform_prior.transfer import realignment as constants
 from uniform_prior.transfer.confidence import familiarity, scale_from_agreement, scale_from_labels
 from uniform_prior.transfer.domains import Sample, Space
 from uniform_prior.transfer.realignment import Correction, Labelled, Realignment
-from uniform_prior.transfer.report import Accuracy, Outcome
+from uniform_prior.transfer.report import MIN_UNLABELLED_ROWS, Accuracy, Outcome
 from uniform_prior.transfer.shifts import ClassMix, are_representative, measure_lean, measure_shift
 
 _FOLDS = 5
@@ -35,11 +36,15 @@ def decide(
     was_right = target.answers[labelled.rows] == labelled.classes
     if shift.found or count:
         space = Space(source, target, neighbours=constants.NEIGHBOURS)
-        lean = measure_lean(source, target, space) if shares is None else 0.0
+        lean, size = (measure_lean(source, target, space), shift.size) if shares is None else (0.0, math.inf)
         labelled = replace(labelled, representative=are_representative(labelled, target, space))
-        if shift.found and lean > constants.LEAN and not labelled.representative:
-            return Decision(Outcome.ONE_CLASS, shift.size)
-        found = _adapted(Realignment(space, target, source.score_scale, shares, lean), target, labelled, space.doubt)
+        model = Realignment(space, target, source.score_scale, shares, lean, size)
+        if shift.found and shares is None and not labelled.representative:
+            if len(distinct) < MIN_UNLABELLED_ROWS:
+                return Decision(Outcome.FEW_TARGET_ROWS, shift.size)
+            if model.is_ambiguous:
+                return Decision(Outcome.ONE_CLASS, shift.size)
+        found = _adapted(model, target, labelled, space.doubt)
         if not shift.found and found.held_out is not None:
             right = int((labelled.classes == found.held_out).sum())
             is_better = labelled.representative and Accuracy.of(right, count).low > was_right.sum() / count
@@ -79,6 +84,8 @@ def _reweighted(
         outcome, shares = Outcome.WRONG_SHARES, None
     elif not mix.differs_from(source_shares) or (shares is not None and torch.allclose(shares, source_shares)):
         return Decision(Outcome.NO_SHIFT)
+    if shares is None and mix.overshoots():
+        return Decision(Outcome.MIX_OR_SHIFT)
     bias = mix.bias(shares)
     correction = Correction(bias.new_ones(()), bias.new_zeros(len(bias), 0), bias)
     return Decision(outcome, correction=correction, held_out=(target.scores[labelled.rows] + bias).argmax(1))
@@ -92,8 +99,11 @@ def _adapted(model: Realignment, target: Sample, labelled: Labelled, doubt: Tens
     for fold in range(min(_FOLDS, len(folds))):
         rows = target[labelled.rows[folds == fold]]
         held_out[folds == fold] = model.fit(labelled[folds != fold])(rows) * familiarity(rows.scores) / typical
+    logits = correction(some) * familiarity(some.scores) / typical
+    scale = scale_from_agreement(logits, some.scores, doubt)
     if labelled.representative:
-        scale = (scale_from_labels(held_out, labelled.classes) / constants.TEMPERATURE) ** 0.5  # few labels are noisy
-    else:
-        scale = scale_from_agreement(correction(some) * familiarity(some.scores) / typical, some.scores, doubt)
+        # Few labels are noisy, so they count half. The old head's confidence counts as far as its answers were kept.
+        kept = float((logits.argmax(1) == some.answers).float().mean()) ** 3
+        expected = scale**kept / constants.TEMPERATURE ** (1 - kept)
+        scale = (expected * scale_from_labels(held_out, labelled.classes)) ** 0.5
     return Decision(Outcome.SHIFT, correction=correction * scale, familiarity=typical, held_out=held_out.argmax(1))

@@ -107,7 +107,7 @@ def _read_estimator(head: Any, features: dict[str, Any], samples: dict[str, Tens
         if scores.shape[1] != len(head.classes_) or head.classes_[scores.argmax(1).numpy()].tolist() != answers:
             raise TypeError(
                 f"This {type(head).__name__} does not predict the class of the highest score. It may vote, use a "
-                "threshold of its own or give a row several labels. Pass a LogisticRegression or a LinearSVC."
+                "threshold of its own or give a sample several labels. Pass a LogisticRegression or a LinearSVC."
             )
     classes = [plain_label(label, "the head's classes_") for label in head.classes_]
     return LinearHead(torch.zeros_like(weight[0]), weight, bias, classes)
@@ -118,7 +118,7 @@ def _as_logits(output: Any, rows: int) -> Tensor:
         raise TypeError(f"it returns a {type(output).__name__}.")
     logits = output if isinstance(output, Tensor) else torch.from_numpy(output.__array__().copy())
     if not logits.is_floating_point() or logits.dim() not in (1, 2) or len(logits) != rows:
-        raise TypeError(f"it returns {logits.dtype} of the shape {tuple(logits.shape)} for {rows} rows.")
+        raise TypeError(f"it returns {logits.dtype} of the shape {tuple(logits.shape)} for {rows} samples.")
     return logits.reshape(rows, -1)
 
 
@@ -131,19 +131,19 @@ def read_labels(labels: Any, classes: list[Any], rows: int) -> tuple[Tensor, Ten
         numbers, given = torch.arange(rows, device="cpu"), labels.tolist() if hasattr(labels, "tolist") else labels
     else:
         raise ValueError(
-            "labels must be a dict from row numbers (positions, not a pandas index) to classes, such as "
-            f"dict(zip(asked, answers)), or one label for each of the target's {rows:,} rows, but are {labels!r:.60}."
+            "labels must be a dict from the samples' positions (not a pandas index) to classes, such as "
+            f"dict(zip(asked, answers)), or one label for each of the {rows:,} target samples, but are {labels!r:.60}."
         )
     positions = dict.fromkeys((None, "", -1, "-1"), NO_LABEL) | {label: place for place, label in enumerate(classes)}
     found: dict[int, int] = {}
     for row, each in zip(numbers.tolist(), given, strict=True):
         if (label := plain_label(each, "labels")) not in positions:
             raise ValueError(
-                f"labels gives row {row:,} the class {label!r}, but the head's classes are {classes!r:.60}. "
-                "Use one of those, or None for a row that is of none of them."
+                f"labels gives sample {row:,} the class {label!r}, but the head's classes are {classes!r:.60}. "
+                "Use one of those, or None for a sample that belongs to none of them."
             )
         if found.setdefault(row, positions[label]) != positions[label]:
-            raise ValueError(f"labels gives row {row:,} two classes. Keep one.")
+            raise ValueError(f"labels gives sample {row:,} two classes. Keep one.")
     pairs = sorted((position, row) for row, position in found.items() if position != NO_LABEL)
     of_rows, numbers = torch.tensor(pairs, dtype=torch.int64, device="cpu").view(-1, 2).T
     return numbers, of_rows
@@ -165,7 +165,7 @@ def read_shares(shares: Any, classes: list[Any], like: Tensor) -> Tensor:
         values = torch.tensor(listed, dtype=torch.float64, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
-            f'class_shares must be None, "source" or a list with one number a class, but is {shares!r:.60}.'
+            f'class_shares must be None, "source" or a list with one number per class, but is {shares!r:.60}.'
         ) from error
     if values.shape != (count,):
         raise ValueError(
@@ -175,6 +175,6 @@ def read_shares(shares: Any, classes: list[Any], like: Tensor) -> Tensor:
     if not (values.isfinite().all() and values.min() >= 0 and values.max() > 0):
         raise ValueError(
             f"class_shares must be finite, not negative and not all zero, but is {values.tolist()!r:.60}. "
-            "Give each class's share or count of the target's rows."
+            "Give each class's proportion of the target, or its number of samples."
         )
     return (values / values.sum()).to(like.dtype).to(like.device)

@@ -49,7 +49,7 @@ def rows_to_label(features: Features, count: int, *, labelled: Iterable[int] = (
     order = permutation(len(rows), generator_from("rows to label"))
     order = order[(first[order] == order) & ~torch.isin(order, seen)]
     if count > len(order):
-        raise ValueError(f"Only {len(order):,} distinct rows are left to label, but count is {count:,}. Lower it.")
+        raise ValueError(f"Only {len(order):,} distinct samples are left to label, but count is {count:,}. Lower it.")
     seen = seen[permutation(len(seen), generator_from("rows to label"))[:_MOST_CHOSEN]]
     pool = torch.cat([seen, order[:_CANDIDATES]])
     chosen = []
@@ -66,10 +66,10 @@ def row_numbers(given: Iterable[Any], rows: int, name: str) -> Tensor:
         listed = given.tolist() if hasattr(given, "tolist") else list(given)
         numbers = [-1 if isinstance(row, bool) else index(row) for row in listed]
     except TypeError as error:
-        raise TypeError(f"{name} must name rows by their numbers, counted from 0 ({error}).") from error
+        raise TypeError(f"{name} must name samples by their positions, counted from 0 ({error}).") from error
     for row, number in zip(listed, numbers, strict=True):
         if not 0 <= number < rows:
-            raise ValueError(f"{name} names the row {row!r}, but the rows are numbered from 0 to {rows - 1:,}.")
+            raise ValueError(f"{name} names sample {row!r}, but the samples are numbered from 0 to {rows - 1:,}.")
     return torch.tensor(numbers, dtype=torch.int64, device="cpu")
 
 

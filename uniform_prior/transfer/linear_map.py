@@ -43,7 +43,9 @@ def read_linear_map(scorer: Scorer, samples: Mapping[str, Tensor], like: Tensor)
             probes = rows.new_zeros(len(axes), width).scatter(1, axes[:, None], step)
             weight[:, int(axes[0]) : int(axes[-1]) + 1] = (scorer(probes).to(like) - bias).T / step
     except ValueError as error:  # no linear map refuses a row
-        raise TypeError(f"The head is not a linear map, since it refuses some rows ({error}). {LAST_LAYER}") from error
+        raise TypeError(
+            f"The head is not a linear map, since it refuses some inputs ({error}). {LAST_LAYER}"
+        ) from error
     tolerance = 2 * max(torch.finfo(first.dtype).eps, _COARSEST_FLOAT32)
     for name, rows in samples.items():
         for block in in_blocks(rows, result_width=logits):
@@ -59,13 +61,13 @@ def _first_logits(scorer: Scorer, rows: Tensor, name: str) -> Tensor:
         raise ValueError(
             f"The head gives no logits for {name}, of width {rows.shape[1]} and in {rows.dtype}: {error}\nPass the "
             'head\'s inputs: embed(model, loader, layer=head, source="input"). If it takes or returns more than one '
-            "matrix, wrap it in a function from (rows, width) to (rows, classes)."
+            "matrix, wrap it in a function from (samples, width) to (samples, classes)."
         ) from error
     if logits.isnan().any():
         raise ValueError("The head's weights hold NaN or infinity. Load a checkpoint from before training diverged.")
     if not torch.allclose(logits[0], again[0], rtol=0.02, atol=1e-3):
         raise ValueError(
-            "The head gives one row different logits from call to call, as dropout and batch norm do in training. "
+            "The head gives one sample different logits from call to call, as dropout and batch norm do in training. "
             "Call eval() on the modules that it uses."
         )
     return logits
@@ -83,5 +85,5 @@ def _check(logits: Tensor, rows: Tensor, weight: Tensor, bias: Tensor, tolerance
         )
     raise TypeError(
         f"The head is not a linear map: no weights and bias give its logits for {name}. It may hold an activation, "
-        f"normalise each row, or mask a class with -inf. {LAST_LAYER}"
+        f"normalise each sample, or mask a class with -inf. {LAST_LAYER}"
     )

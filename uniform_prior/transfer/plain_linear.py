@@ -29,7 +29,7 @@ def fit_linear(head: Callable[[Tensor], Tensor], rows: Tensor) -> nn.Linear:
     require_finite(rows)
     distinct = first_copies(in_blocks(rows)).unique()  # a copy would vouch for the row that is left out
     if len(distinct) < 2:
-        raise ValueError(f"to_linear needs at least 2 distinct rows, but got {len(distinct)}. Pass the target's.")
+        raise ValueError(f"to_linear needs at least 2 distinct samples, but got {len(distinct)}. Pass the target's.")
     lengths = torch.cat([block.cpu().double().norm(dim=1) for block in in_blocks(rows)])[distinct]
     distinct = distinct[lengths <= -LONGEST_ROW * (-lengths).median()]  # of two middle ones, the longer
     like, width, logits = precise(rows[:0]), rows.shape[1], head(rows[:1]).shape[1]
@@ -76,8 +76,8 @@ def _layer(weight: Tensor, bias: Tensor, agreement: float) -> nn.Linear:
     vars(layer)["agreement"] = agreement
     if agreement < POOR_AGREEMENT:
         warnings.warn(
-            f"The plain layer agrees with the adapted head on only {agreement:.0%} of rows. Give more rows, or serve "
-            "the AdaptedHead itself.",
+            f"The plain layer agrees with the adapted head on only {agreement:.0%} of samples. Give more samples, or "
+            "serve the AdaptedHead itself.",
             stacklevel=5,
         )
     return layer

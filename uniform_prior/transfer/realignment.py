@@ -14,11 +14,12 @@ classes, and the model minimises
 - v is a ridge regression of q on the rows, so rows that are alike come to agree.
 - e is the other evidence. Without labels it is 2d times the old head's log-probabilities, and the two terms before
   it count 1 - d times.
-- With labels, e is t times the logits that it would give without them, plus PULL times a ridge regression of what t
-  times their probabilities miss of the labels. t is the square of their accuracy on the labelled rows, raised towards 1
-  by the share of rows whose class has no label.
+- With labels, e is t times the logits that it would give without them, plus (1 - t) LABEL_PULL times a ridge regression
+  of what t times their probabilities miss of the labels. The odds t / (1 - t) are the square of the ratio of two
+  accuracies on the labelled rows: that of those logits, and that of a regression on the other labels alone.
 
 Each round solves for π, c, δ, σ and v, and then for q. Labelled rows keep their class. The result is linear in z.
+What it finds without labels or a known mix is averaged with the old head, which counts half at a shift of SMALL_SHIFT.
 """
 
 import math
@@ -32,14 +33,16 @@ from torch.nn.functional import linear, one_hot, pad
 from uniform_prior.features.rows import probabilities_
 from uniform_prior.transfer.domains import Sample, Space, inverse_root
 
-PULL = 24.0  # the weight of the target's own rows and labels, against the source's classes
+PULL = 24.0  # the weight of the target's own rows, against the source's classes
 LEAD, LEAD_IN_DOUBT = 2.0, 20.0  # the fewer the rows, the less they can stand in for the source
-LABEL_RIDGE = 0.1
+LABEL_PULL, LABEL_RIDGE = 42.0, 0.1
 NEIGHBOURS = 3  # of each target row, whose differences from it count as noise
 SLACK = 4.0  # in rows. A class whose known share is this small gets it only half-way
-TEMPERATURE = 3.5  # at which the logits are about calibrated, where there are labels
+TEMPERATURE = 2.5  # at which the logits of the rounds are about calibrated
 MOVED = 0.75  # the share of rows that must have moved one way, for a shift
+SMALL_SHIFT = 2.0  # in standard deviations of one feature within a class
 LEAN = 0.42  # beyond it, a shifted target cannot be told from a single class
+OVERSHOOT = 1 / 3  # beyond it, a new class mix cannot be told from a shift
 STANDARD_ERRORS = 2.5  # beyond which a difference is not due to chance
 
 ROUNDS = 6  # more take longer, and change little
@@ -83,17 +86,26 @@ class _Term(NamedTuple):
 class Realignment:
     """Holds what does not depend on the labels, so that cross-validation can fit again cheaply."""
 
-    def __init__(self, space: Space, target: Sample, score_scale: Tensor, shares: Tensor | None, lean: float) -> None:
+    def __init__(
+        self, space: Space, target: Sample, score_scale: Tensor, shares: Tensor | None, lean: float, shift: float
+    ) -> None:
         self._space, self._scores, self._shares = space, target.scores, shares
         self._root = _ridge_root(space.gram, (len(space.rows) / len(space.means)) ** 0.5)
         self._leverage = (space.rows @ self._root).square_().sum(1, keepdim=True)
         zeros = torch.zeros_like(space.means.T)
         self._without_labels = _Term(score_scale, zeros, zeros[0])  # the old head
-        if lean <= LEAN:
+        self.is_ambiguous = lean >= LEAN
+        if not self.is_ambiguous:
             # The less the target leans to one class, the more of its mean score is put down to the shift.
             start = _Term(score_scale, zeros, -(1 - lean / LEAN) * score_scale * target.scores.mean(0))
-            evidence = _Term(*(2 * space.doubt * part for part in start))
-            self._without_labels = self._solve(start, evidence, None)
+            found = self._solve(start, _Term(*(2 * space.doubt * part for part in start)), None)
+            # A shift towards one class hides many others. Where only a few turn up, they may be parts of that one.
+            mix = self._logits(found).argmax(1).bincount() / len(space.rows)
+            self.is_ambiguous = bool(lean > LEAN * (1 - mix @ mix) / (1 - 1 / len(space.means)))
+            # A small shift costs the old head less than the rounds can lose where classes overlap.
+            kept = 1 / (1 + (shift * len(zeros) ** 0.5 / SMALL_SHIFT) ** 4)
+            scale, weight, bias = ((1 - kept) * part for part in found)
+            self._without_labels = _Term(scale + kept * TEMPERATURE * score_scale, weight, bias)
 
     def fit(self, labelled: Labelled) -> Correction:
         found = self._without_labels
@@ -141,16 +153,20 @@ class Realignment:
 
     def _evidence(self, labelled: Labelled) -> _Term:
         scores = self._logits(self._without_labels, labelled.rows)
-        trust = (((scores.argmax(1) == labelled.classes).sum().to(scores) + 1) / (len(scores) + 2)) ** 2
-        # Good and Turing's share of rows whose class has no label. For those, the earlier answers are all there is.
-        trust = trust + (1 - trust) * (labelled.classes.bincount() == 1).sum() / len(scores)
-        ridge, constant = LABEL_RIDGE, LABEL_RIDGE**0.5
-        if not labelled.representative:  # then they cannot discredit the head, and tell nothing of the class mix
-            trust, ridge, constant = torch.ones_like(trust), 1.0, 0.0
-        missed = one_hot(labelled.classes, scores.shape[1]) - trust * scores.softmax(1)
+        truth = one_hot(labelled.classes, scores.shape[1]).to(scores)
+        # Unusual rows cannot discredit the head, and tell nothing of the class mix.
+        ridge, constant = (LABEL_RIDGE, LABEL_RIDGE**0.5) if labelled.representative else (1.0, 0.0)
         rows = pad(self._space.rows[labelled.rows], (0, 1), value=constant)
         root = _ridge_root(rows.T @ rows, ridge)
-        weight = PULL * root @ (root.T @ (rows.T @ (missed - missed.mean(1, keepdim=True))))
+        rows = rows @ root
+        trust, pull = 1.0, PULL
+        if labelled.representative:  # labels that cannot predict each other would not predict the other rows either
+            by_others = rows @ (rows.T @ truth) - rows.square().sum(1, keepdim=True) * truth
+            right = [int((each.argmax(1) == labelled.classes).sum()) + 1 for each in (scores, by_others)]
+            trust = right[0] ** 2 / (right[0] ** 2 + right[1] ** 2)
+            pull = (1 - trust) * LABEL_PULL
+        missed = truth - trust * scores.softmax(1)
+        weight = pull * root @ (rows.T @ (missed - missed.mean(1, keepdim=True)))
         before = _Term(*(trust * part for part in self._without_labels))
         return _Term(before.scale, before.weight + weight[:-1], before.bias + constant * weight[-1])
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-MIN_TARGET_ROWS, MIN_CLASS_ROWS, MIN_LABELS = 32, 3, 10
+MIN_TARGET_ROWS, MIN_UNLABELLED_ROWS, MIN_CLASS_ROWS, MIN_LABELS = 32, 100, 3, 10
 _RARE = 0.1  # of an even share
 _Z = 1.96
 
@@ -24,34 +24,41 @@ class Outcome(IntEnum):
     LABELS_MISSING = 8
     WORSE_WITH_LABELS = 9
     RECALIBRATED = 10
+    MIX_OR_SHIFT = 11
 
 
 UNDECIDED = (Outcome.FEW_TARGET_ROWS, Outcome.FEW_SOURCE_ROWS, Outcome.ONE_CLASS, Outcome.LABELS_MISSING)
 WORDS = {
     Outcome.FEW_TARGET_ROWS: (
         "unchanged",
-        f"The target has too few distinct rows to go by. Give at least {MIN_TARGET_ROWS}, and more than the classes.",
+        f"The target has too few distinct samples. Give at least {MIN_TARGET_ROWS}, and more than there are classes. "
+        f"Adapting to a shift takes {MIN_UNLABELLED_ROWS}, unless you pass {MIN_LABELS} labels or class_shares.",
     ),
     Outcome.FEW_SOURCE_ROWS: (
         "unchanged",
-        f"The source's rows do not cover the classes that the head finds. Give at least {MIN_CLASS_ROWS} of each.",
+        f"The source's samples miss classes that the head predicts. Give at least {MIN_CLASS_ROWS} of each class.",
     ),
-    Outcome.NO_SHIFT: ("unchanged", "Neither the domain nor the class mix differs clearly from the source's."),
-    Outcome.NEW_MIX: ("reweighted", "The domain has not clearly shifted, but the class mix has."),
+    Outcome.NO_SHIFT: ("unchanged", "Neither the domain nor the class proportions have clearly changed."),
+    Outcome.NEW_MIX: ("reweighted", "The domain has not clearly shifted, but the class proportions have changed."),
     Outcome.WRONG_SHARES: (
         "reweighted",
-        "The domain has not clearly shifted, and the rows contradict class_shares, so the mix was estimated instead. "
-        "Check class_shares, or pass None.",
+        "The domain has not clearly shifted, and the samples contradict class_shares, so the proportions were "
+        "estimated instead. Check class_shares, or pass None.",
+    ),
+    Outcome.MIX_OR_SHIFT: (
+        "unchanged",
+        "The head predicts some classes more often than in the source, but the features cannot tell whether those are "
+        "more frequent or the domain has shifted towards them. More labels can.",
     ),
     Outcome.SHIFT: ("adapted", "The domain has shifted."),
     Outcome.ONE_CLASS: (
         "unchanged",
-        "The domain has shifted, but the head takes the target for mostly one class, and only you can tell whether it "
-        "is right. Label twenty rows that rows_to_label picks and pass them as labels, or pass class_shares.",
+        "The domain has shifted, but the head takes the target for mostly one class, or a few, and only you can tell "
+        "whether it is right. Pass the labels of twenty samples that rows_to_label picks, or pass class_shares.",
     ),
     Outcome.BETTER_WITH_LABELS: ("adapted", "The domain has not clearly shifted, but the labels improve on the head."),
     Outcome.RECALIBRATED: ("reweighted", "The labels contradict its confidence, so its logits were scaled."),
-    Outcome.WORSE_WITH_LABELS: ("unchanged", "The target differs, but a new head did worse on the labelled rows."),
+    Outcome.WORSE_WITH_LABELS: ("unchanged", "The target differs, but a new head did worse on your labels."),
     Outcome.LABELS_MISSING: (
         "unchanged",
         "It has learnt from more labels than you gave, and would forget them for no clear gain. Pass the earlier "
@@ -123,7 +130,7 @@ class Report:
     def _accuracies(self) -> str:
         if self.old_accuracy is not None:
             return f"\nAccuracy, from {self.labels:,} labels: {self.old_accuracy} before, {self.new_accuracy} after"
-        unlike = "\nAccuracy: unknown. The labelled rows are too few or unlike the rest, so they count for less."
+        unlike = "\nAccuracy: unknown. The labelled samples are too few or unlike the rest, so they count less."
         return unlike if self.labels else ""
 
     def _advice(self) -> str:
@@ -133,5 +140,5 @@ class Report:
             return ""
         return (
             f"\nClasses almost never predicted: {rare:,} of {classes:,}. If they do occur, the head misreads them and "
-            "may be no better than the old one. Pass labels, or class_shares if you know the mix."
+            "may be no better than the old one. Pass labels, or class_shares if you know the proportions."
         )

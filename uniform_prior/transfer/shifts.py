@@ -95,6 +95,12 @@ class ClassMix:
         misplaced = min(float((estimate - shares).abs().sum()) / 2 for estimate in self._estimates)
         return self.differs_from(shares) and misplaced > 1 - constants.MOVED
 
+    def overshoots(self) -> bool:
+        """Whether the mean score has gone much further than its answers explain, as in a shift towards some classes."""
+        source, mean = self._source, self._target.scores.mean(0)
+        moved, unexplained = mean - source.scores.mean(0), mean - source.mean_scores[self._target.answers].mean(0)
+        return bool(unexplained @ moved > constants.OVERSHOOT * moved @ moved)
+
     def bias(self, shares: Tensor | None) -> Tensor:
         """In the head's units, towards these shares or the estimated ones. It goes only as far as both priors agree."""
         wanted = self._estimates if shares is None else [shares, shares]
