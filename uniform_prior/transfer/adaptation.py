@@ -45,7 +45,8 @@ def adapt_head(
     `embed(model, loader, layer=head, source="input")`. Tensors, arrays and data frames all work, and columns are read
     by their order.
 
-    It learns from up to 8,192 samples of each domain, or 12 per class if that is more, of which half may be labelled.
+    It needs 32 distinct target samples, or 100 to adapt to a shift with neither ten labels nor `class_shares`. It
+    learns from up to 8,192 samples of each domain, or 12 per class if that is more, of which half may be labelled.
     Features may be up to 8,192 wide. There may be up to 3,344 classes, or more if classes times samples is at most
     2²⁷. A class that the head predicts for fewer than 3 source samples is left alone, unless you label one of it.
 
