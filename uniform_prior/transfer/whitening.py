@@ -14,7 +14,7 @@ Like rows are classmates where there are labels, and neighbours otherwise. For n
     t, V = the eigenvalues and eigenvectors of T + τ (1 - ε) (B - T), once noise + λI is whitened        (3)
     matrix = (noise + λI)^(-1/2) V diag((1 + t)^(s (1 - τ)) ((t + ε) / (t + κ))^(τ / 2))                 (4)
 
-docs/results/transfer.md shows what is lost without each constant.
+docs/results/transfer.md shows what is lost without each constant. L follows Ledoit and Wolf (2004).
 """
 
 import torch
