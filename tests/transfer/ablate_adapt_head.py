@@ -1,6 +1,12 @@
 """Prints what each part of adapt_head adds. It patches private names, so it lives here and not among the benchmarks.
 
 PYTHONPATH=benchmarks python tests/transfer/ablate_adapt_head.py --data DATA --out runs/ablation
+
+Three constants guard against cases that these pairs lack. Each has a unit test that fails without it:
+
+- SMALL_SHIFT: test_a_small_shift_of_narrow_features_does_not_merge_classes_that_overlap
+- OVERSHOOT: test_a_shift_towards_a_class_is_not_taken_for_new_proportions
+- TEMPERATURE: test_labels_too_few_to_tell_the_classes_apart_do_not_spoil_a_weak_head
 """
 
 import math
@@ -71,7 +77,7 @@ ABLATIONS = {
     "No familiarity": (patch.object(adapted_head, "familiarity", lambda old: 1), (UNKNOWN,), "", "unknowns"),
     "MOVED = 0.5": (constant("MOVED", 0.5), (UNKNOWN,), "no shift", "accuracy"),
     "LABEL_RIDGE = 1": (constant("LABEL_RIDGE", 1.0), MIXES, "labels", "accuracy"),
-    "TEMPERATURE = 1": (constant("TEMPERATURE", 1.0), MIXES, "labels", "ECE"),
+    "LABEL_PULL = PULL": (constant("LABEL_PULL", realignment.PULL), MIXES, "labels", "accuracy"),
     "No test of the labelled rows": (
         patch.object(decision, "are_representative", lambda *_: True),
         (SAME,),

@@ -199,10 +199,11 @@ def test_a_head_without_a_bias_behind_dropout_on_arrays(world):
 
 def test_more_classes_than_features():
     world = World(classes=40, width=24, gap=6)
-    world.move *= 0.8
+    world.move *= 0.6
     old, (target, labels) = world.head(), world.draw([30] * 40, shifted=True)
     new = adapt_head(old, world.draw([30] * 40)[0], target)
-    assert accuracy(new, target, labels) > accuracy(old, target, labels) + 0.1
+    # The shift is small, so the old head keeps a say, and with it some of its mistakes.
+    assert 1 - accuracy(new, target, labels) < 0.6 * (1 - accuracy(old, target, labels))
 
 
 def test_more_rows_than_it_learns_from_in_the_order_of_their_classes(world):

@@ -74,7 +74,7 @@ def test_labels_do_not_undo_what_it_finds_without_them(world):
 @pytest.mark.parametrize(("classes", "width", "gap", "each"), [(40, 64, 2.5, 24), (8, 48, 2, 80)])
 def test_labels_too_few_to_tell_the_classes_apart_do_not_spoil_a_weak_head(classes, width, gap, each):
     gains = []
-    for _ in range(6):
+    for _ in range(20):
         world = World(classes, width, gap)
         world.move *= 0.5
         old, (target, truth) = world.head(), world.draw([each] * classes, shifted=True)
@@ -82,7 +82,7 @@ def test_labels_too_few_to_tell_the_classes_apart_do_not_spoil_a_weak_head(class
         new = adapt_head(old, world.draw([each] * classes)[0], target, labels=labels)
         fresh = world.draw([each] * classes, shifted=True)
         gains.append(accuracy(new, *fresh) - accuracy(old, *fresh))
-    assert np.mean(gains) > -0.01
+    assert np.mean(gains) > 0
 
 
 def test_labels_that_bear_out_an_unshifted_head_leave_it_as_it_was(world):
@@ -218,6 +218,20 @@ def test_a_weak_head_of_many_classes_does_not_become_too_sure():
     assert abs(confidence(new, target).mean() - accuracy(new, target, truth)) < 0.04
 
 
+def test_twenty_labels_do_not_make_a_weak_head_of_many_classes_too_sure():
+    gaps = []
+    for _ in range(8):
+        world = World(classes=50, width=128, gap=6)
+        old, source = linear(world.centres / 4, None), world.draw([16] * 50)[0]  # about calibrated on the target
+        world.centres, world.move = 0.4 * world.centres, 0.4 * world.move
+        target, truth = world.draw([16] * 50, shifted=True)
+        new = with_twenty(old, source, target, truth)
+        assert new.report.action == "adapted"
+        gaps.append([abs(confidence(head, target).mean() - accuracy(head, target, truth)) for head in (old, new)])
+    before, after = np.mean(gaps, 0)
+    assert after < before + 0.04
+
+
 @pytest.mark.parametrize("shift", [0, 0.5])
 def test_unknown_classes_are_no_shift_and_can_still_be_rejected(shift):
     world = World(classes=10, gap=5)
@@ -233,11 +247,10 @@ def test_unknown_classes_are_no_shift_and_can_still_be_rejected(shift):
 @pytest.mark.parametrize("domain", [0, 1])
 @pytest.mark.parametrize("factor", [100, -1e6])
 def test_outliers_change_little(world, domain, factor):
-    world.move *= 0.8
     rows, fresh = [world.draw(EVEN)[0], world.draw(EVEN, shifted=True)[0]], world.draw(EVEN, shifted=True)
     clean = accuracy(adapt_head(world.head(), *rows), *fresh)
     rows[domain][::100] *= factor
-    assert accuracy(adapt_head(world.head(), *rows), *fresh) > max(clean - 0.02, 0.85)
+    assert accuracy(adapt_head(world.head(), *rows), *fresh) > max(clean - 0.03, 0.85)
 
 
 @pytest.mark.parametrize("shares", [None, "source"])

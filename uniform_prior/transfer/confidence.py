@@ -20,8 +20,17 @@ def scale_from_agreement(logits: Tensor, old_scores: Tensor, doubt: Tensor) -> f
     """
     answers, weight = logits.argmax(1, keepdim=True), (1 - doubt) / 2
     new, old = (probabilities_(each.clone()).gather(1, answers) for each in (logits, old_scores))
-    wanted = (new**weight * old ** (1 - weight)).mean()
-    return _root(lambda scale: probabilities_(scale * logits).amax(1).mean() - wanted)
+    return _scale_to(logits, (new**weight * old ** (1 - weight)).mean())
+
+
+def scale_from_accuracy(logits: Tensor, old_scores: Tensor, held_out: Tensor, classes: Tensor) -> float:
+    """The factor under which the mean confidence is a weighted mean of the `held_out` accuracy and the old confidence.
+
+    The old head's confidence counts as one label per labelled class. A class's first label is often a typical row, so
+    the accuracy runs high where the labels are spread over many classes.
+    """
+    old, weight = old_scores.softmax(1).amax(1).mean(), len(classes.unique())
+    return _scale_to(logits, ((held_out == classes).sum() + weight * old) / (len(classes) + weight))
 
 
 def scale_from_labels(held_out: Tensor, classes: Tensor) -> float:
@@ -29,6 +38,10 @@ def scale_from_labels(held_out: Tensor, classes: Tensor) -> float:
     count, total = held_out.shape
     targets = (one_hot(classes, total) * count + 1 / total) / (count + 1)
     return _root(lambda scale: ((probabilities_(scale * held_out) - targets) * held_out).sum())
+
+
+def _scale_to(logits: Tensor, confidence: Tensor) -> float:
+    return _root(lambda scale: probabilities_(scale * logits).amax(1).mean() - confidence)
 
 
 def _root(rising: Callable[[float], Tensor]) -> float:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uniform_prior.transfer import realignment as constants
-from uniform_prior.transfer.confidence import familiarity, scale_from_agreement, scale_from_labels
+from uniform_prior.transfer.confidence import familiarity, scale_from_accuracy, scale_from_agreement, scale_from_labels
 from uniform_prior.transfer.domains import Sample, Space
 from uniform_prior.transfer.realignment import Correction, Labelled, Realignment
 from uniform_prior.transfer.report import MIN_UNLABELLED_ROWS, Accuracy, Outcome
@@ -93,17 +93,14 @@ def _reweighted(
 
 def _adapted(model: Realignment, target: Sample, labelled: Labelled, doubt: Tensor) -> Decision:
     correction, some = model.fit(labelled), target[:_CALIBRATED_ROWS]
-    typical = familiarity(some.scores).mean()
-    held_out = target.scores[labelled.rows]
+    held_out = torch.empty_like(labelled.classes)
     folds = torch.arange(len(held_out), device=held_out.device) % _FOLDS
     for fold in range(min(_FOLDS, len(folds))):
-        rows = target[labelled.rows[folds == fold]]
-        held_out[folds == fold] = model.fit(labelled[folds != fold])(rows) * familiarity(rows.scores) / typical
+        held_out[folds == fold] = model.fit(labelled[folds != fold])(target[labelled.rows[folds == fold]]).argmax(1)
+    typical = familiarity(some.scores).mean()
     logits = correction(some) * familiarity(some.scores) / typical
-    scale = scale_from_agreement(logits, some.scores, doubt)
     if labelled.representative:
-        # Few labels are noisy, so they count half. The old head's confidence counts as far as its answers were kept.
-        kept = float((logits.argmax(1) == some.answers).float().mean()) ** 3
-        expected = scale**kept / constants.TEMPERATURE ** (1 - kept)
-        scale = (expected * scale_from_labels(held_out, labelled.classes)) ** 0.5
-    return Decision(Outcome.SHIFT, correction=correction * scale, familiarity=typical, held_out=held_out.argmax(1))
+        scale = scale_from_accuracy(logits, some.scores, held_out, labelled.classes)
+    else:
+        scale = scale_from_agreement(logits, some.scores, doubt)
+    return Decision(Outcome.SHIFT, correction=correction * scale, familiarity=typical, held_out=held_out)

@@ -1,4 +1,4 @@
-"""`adapt_head`'s model of a shifted domain, and its tuned constants. tests/transfer/ablate_adapt_head.py ablates most.
+"""`adapt_head`'s model of a shifted domain, and its tuned constants. tests/transfer/ablate_adapt_head.py checks them.
 
 Let z be a row of the target and m a class mean of the source, both as in `Space`. Each row has probabilities q over the
 classes, and the model minimises
