@@ -38,12 +38,12 @@ def decide(
         space = Space(source, target, neighbours=constants.NEIGHBOURS)
         lean, size = (measure_lean(source, target, space), shift.size) if shares is None else (0.0, math.inf)
         labelled = replace(labelled, representative=are_representative(labelled, target, space))
+        unguided = shift.found and shares is None and not labelled.representative
+        if unguided and len(distinct) < MIN_UNLABELLED_ROWS:
+            return Decision(Outcome.FEW_TARGET_ROWS, shift.size)
         model = Realignment(space, target, source.score_scale, shares, lean, size)
-        if shift.found and shares is None and not labelled.representative:
-            if len(distinct) < MIN_UNLABELLED_ROWS:
-                return Decision(Outcome.FEW_TARGET_ROWS, shift.size)
-            if model.is_ambiguous:
-                return Decision(Outcome.ONE_CLASS, shift.size)
+        if unguided and model.is_ambiguous:
+            return Decision(Outcome.ONE_CLASS, shift.size)
         found = _adapted(model, target, labelled, space.doubt)
         if not shift.found and found.held_out is not None:
             right = int((labelled.classes == found.held_out).sum())
